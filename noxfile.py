@@ -14,23 +14,12 @@ ROOT = Path(__file__).parent
 LATEST_PYTHON = (ROOT / ".python-version").read_text("utf-8").strip()
 COLAB_PYTHON = "3.13"
 VERSION_SETS = {
-    "oldest": (COLAB_PYTHON, ["jax==0.7.2", "optax==0.2.8", "flax==0.11.2"]),
-    "colab": (COLAB_PYTHON, ["jax==0.11.1", "optax==0.2.8", "numpy==2.1.3"]),
+    "colab": (COLAB_PYTHON, ["jax==0.11.1", "optax==0.2.9", "numpy==2.4.6"]),
     "0.11.2": (LATEST_PYTHON, ["jax==0.11.2", "optax==0.2.9"]),
     "newest": (LATEST_PYTHON, ["jax==0.12.2", "optax==0.2.9"]),
 }
 # For sessions that spend most of their time compiling, and do not measure speed.
 SKIP_LLVM_OPTIMIZATIONS = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-# Halves XLA's compile time on CPUs. JAX 0.12.2 no longer has these emitters.
-USE_LEGACY_EMITTERS = {
-    "XLA_FLAGS": "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
-}
-# These modules test what XLA compiles, so they always use its default emitters.
-COMPILER_TEST_PATHS = [
-    "tests/test_differential.py",
-    "tests/test_memory.py",
-    "tests/test_workarounds.py",
-]
 # These do not depend on JAX's version.
 NEWEST_ONLY_TEST_PATHS = [
     "tests/benchmarks",
@@ -83,27 +72,24 @@ def check_example_types(session: nox.Session) -> None:
     session.run("mypy", directory)
 
 
-@nox.session
-@parametrize_versions("oldest", "colab")
-def library(session: nox.Session, pins: list[str]) -> None:
-    """Runs the library's tests on an older JAX. Arguments after -- go to pytest."""
+@nox.session(python=COLAB_PYTHON)
+def colab(session: nox.Session) -> None:
+    """Runs the library's tests on Colab's versions. Arguments after -- go to pytest."""
+    _, pins = VERSION_SETS["colab"]
     session.install("-e", ".[test-library]", *pins)
-    command = [
+    session.run(
         "pytest",
         "--quiet",
         # The README's command runs every test of the GPU update, and more combinations.
         "--combinations=values",
         *["-k", "not cuda or test_differential"],
+        *(f"--ignore={path}" for path in NEWEST_ONLY_TEST_PATHS),
         *session.posargs,
-    ]
-    session.run(*command, *COMPILER_TEST_PATHS)
-    ignored_paths = COMPILER_TEST_PATHS + NEWEST_ONLY_TEST_PATHS
-    ignore_options = (f"--ignore={path}" for path in ignored_paths)
-    session.run(*command, *ignore_options, env=USE_LEGACY_EMITTERS)
+    )
 
 
 @nox.session
-@parametrize_versions("oldest", "0.11.2", "newest")
+@parametrize_versions("colab", "0.11.2", "newest")
 def workarounds(session: nox.Session, pins: list[str]) -> None:
     """Fails if XLA no longer needs one of the workarounds."""
     session.install("-e", ".[test-library]", *pins)

@@ -3,13 +3,14 @@
 from fcgd_optax._alias import fcadam, fcadamw, fcgd, fcsgd
 from fcgd_optax._hyperparameters import adjust_hyperparameters
 from fcgd_optax._mask import drop_one_lag, fcgd_masks
+from fcgd_optax._past_gradients import past_gradients
 from fcgd_optax._state import (
     ScaleByFcgdEmaState,
     ScaleByFcgdFloat8State,
     ScaleByFcgdMultiEmaState,
     ScaleByFcgdState,
 )
-from fcgd_optax._state_conversion import convert_state, past_gradients
+from fcgd_optax._state_conversion import convert_state
 from fcgd_optax._state_sharding import state_shardings
 from fcgd_optax._transform import scale_by_fcgd, scale_by_fcgd_ema, scale_by_history
 from fcgd_optax._weights import expected_gain, gl_weights

@@ -7,7 +7,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from fcgd_optax import _argument_validation
-from fcgd_optax._state_validation import check_argument_order
+from fcgd_optax._state_validation import check_chain_state
 from fcgd_optax._transform import scale_by_fcgd, scale_by_fcgd_ema
 from fcgd_optax._types import PyTree, ScalarOrSchedule
 
@@ -45,8 +45,8 @@ def fcgd(
         learning_rate: A scalar or a schedule.
         alpha: Fractional order in (0, 1], or a schedule. Smaller values give past
             gradients more weight. `alpha=1` is equivalent to `optax.sgd`.
-            `update(updates, state, params, alpha=a)` overrides it for one update.
-            With `None`, an update without that argument raises an error.
+            With `None`, every update must pass it, as in
+            `update(updates, state, params, alpha=a)`.
         history: `"exact"` stores every past gradient, with `scale_by_fcgd`. `"ema"`
             approximates them with `scale_by_fcgd_ema`, whose moving averages take 4
             bytes per float32 parameter for 10 past gradients and 16 bytes for 1,000.
@@ -117,15 +117,16 @@ def fcsgd(
     every step copies it.
 
     Warning:
-        A smaller `alpha` needs a smaller `momentum` and learning rate than those tuned
-        for `optax.sgd`. `adjust_hyperparameters` computes a starting point.
+        A smaller `alpha` needs a smaller `momentum` than that tuned for `optax.sgd`.
+        `adjust_hyperparameters` computes it, and the learning rate that then preserves
+        the step on a constant gradient.
 
     Args:
         learning_rate: A scalar or a schedule.
         alpha: Fractional order in (0, 1], or a schedule. Smaller values give past
             gradients more weight. `alpha=1` is equivalent to `optax.sgd`.
-            `update(updates, state, params, alpha=a)` overrides it for one update.
-            With `None`, an update without that argument raises an error.
+            With `None`, every update must pass it, as in
+            `update(updates, state, params, alpha=a)`.
         momentum: Decay rate of the momentum. `None` disables momentum.
         nesterov: Whether to use Nesterov momentum.
         accumulator_dtype: Storage dtype of the momentum. `None` uses each parameter's
@@ -213,8 +214,8 @@ def fcadam(
         learning_rate: A scalar or a schedule.
         alpha: Fractional order in (0, 1], or a schedule. Smaller values give past
             gradients more weight. `alpha=1` is equivalent to `optax.adam`.
-            `update(updates, state, params, alpha=a)` overrides it for one update.
-            With `None`, an update without that argument raises an error.
+            With `None`, every update must pass it, as in
+            `update(updates, state, params, alpha=a)`.
         b1: Decay rate of the first moment.
         b2: Decay rate of the second moment.
         eps: Constant added to the denominator outside the square root. The default is
@@ -310,8 +311,8 @@ def fcadamw(
         learning_rate: A scalar or a schedule.
         alpha: Fractional order in (0, 1], or a schedule. Smaller values give past
             gradients more weight. `alpha=1` is equivalent to `optax.adamw`.
-            `update(updates, state, params, alpha=a)` overrides it for one update.
-            With `None`, an update without that argument raises an error.
+            With `None`, every update must pass it, as in
+            `update(updates, state, params, alpha=a)`.
         b1: Decay rate of the first moment.
         b2: Decay rate of the second moment.
         eps: Constant added to the denominator outside the square root. The default is
@@ -417,15 +418,13 @@ def _chain_with_base(
     transform: optax.GradientTransformationExtraArgs,
     base_optimizer: optax.GradientTransformationExtraArgs,
 ) -> optax.GradientTransformationExtraArgs:
-    """Returns `optax.chain` of the two, with an error for misordered arguments."""
+    """Returns `optax.chain` of the two, with an error for another optimizer's state."""
     chain = optax.chain(transform, base_optimizer)
 
     def update_fn(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, PyTree]:
-        # In this case the chain itself would raise first, about the length of `state`.
-        if not isinstance(state, tuple) or len(state) != 2:
-            check_argument_order(updates, params)
+        check_chain_state(updates, state, params)
         return chain.update(updates, state, params, **extra_args)
 
     return optax.GradientTransformationExtraArgs(chain.init, update_fn)

@@ -10,13 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from fcgd_optax._dtypes import FLOAT8
-from fcgd_optax._types import VectorLike
+from fcgd_optax._dtypes import FLOAT8, is_typed_key
+from fcgd_optax._state import MAX_SINGLE_EMA_MEMORY_SIZE
+from fcgd_optax._types import ScalarOrSchedule, VectorLike
 
 DEFAULT_MEMORY_SIZE = 10
 MAX_MEMORY_SIZE = 2**20
-# A longer history is approximated by several EMAs, and has another state format.
-MAX_SINGLE_EMA_MEMORY_SIZE = 10
 
 
 def check_alpha(alpha: ArrayLike, *, is_scheduled: bool = False) -> None:
@@ -48,6 +47,35 @@ def check_alpha(alpha: ArrayLike, *, is_scheduled: bool = False) -> None:
             "or a smaller value to give them more weight. For any other alpha, pass "
             "its weights to scale_by_history."
         )
+
+
+def parse_alpha_source(
+    factory_alpha: ScalarOrSchedule | None, update_alpha: ArrayLike | None
+) -> ScalarOrSchedule:
+    """Returns whichever alpha is not `None`, and raises unless exactly one is."""
+    if factory_alpha is not None and update_alpha is not None:
+        raise ValueError(
+            f"Expected alpha from one source; got update(..., alpha={update_alpha}) "
+            f"for a transformation that was created with alpha={factory_alpha}. To "
+            "pass alpha to update, create the transformation with alpha=None. If the "
+            "argument is meant for another member of a chain, replace this "
+            "transformation with optax.GradientTransformation(tx.init, tx.update), "
+            "which receives no extra arguments."
+        )
+    if factory_alpha is not None:
+        return factory_alpha
+    if update_alpha is None:
+        raise ValueError(
+            "Expected update(..., alpha=value), because the transformation was created "
+            "with alpha=None; got no alpha. If you passed one, an Optax wrapper "
+            "discarded it: chain, apply_if_finite, masked, partition and "
+            "inject_hyperparams forward no extra arguments to an optax.MultiSteps or "
+            "to a plain optax.GradientTransformation. Make optax.MultiSteps the "
+            "outermost wrapper, or replace it with "
+            "optax.GradientTransformationExtraArgs(wrapper.init, wrapper.update)."
+        )
+    check_alpha(update_alpha)
+    return update_alpha
 
 
 def parse_weights(weights: VectorLike | None, *, check_values: bool) -> jax.Array:
@@ -192,10 +220,6 @@ def check_key(key: ArrayLike) -> None:
         )
 
 
-def is_typed_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
 def _is_float_dtype(value: DTypeLike) -> bool:
     if isinstance(value, jax.Array):  # jnp.dtype would return the array's own dtype.
         return False
@@ -219,7 +243,12 @@ def _convert_to_numeric_array(value: Any) -> Any:
 def _format_static_args_hint(name: str, value: object) -> str:
     """Returns a remedy if `optax.inject_hyperparams` may have made `value` an array."""
     if isinstance(value, jax.Array):
-        return f" Under optax.inject_hyperparams, add static_args='{name}'."
+        return (
+            f" Under optax.inject_hyperparams, add static_args='{name}'. If a trainer "
+            "calls inject_hyperparams for you, give it a wrapper function that takes "
+            "only the learning rate, such as lambda learning_rate: "
+            f"fcadam(learning_rate, {name}=...)."
+        )
     return ""
 
 

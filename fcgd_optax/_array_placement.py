@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, reshard
 
-from fcgd_optax import _jax_compat, _xla_devices
+from fcgd_optax import _xla_devices
 
 
 def add_buffer_axis(placement: Any) -> Any:
@@ -19,8 +19,7 @@ def add_buffer_axis(placement: Any) -> Any:
     if isinstance(placement, Sharding):
         return placement
     if isinstance(placement, PartitionSpec):
-        partitions = _jax_compat.get_partitions(placement)
-        return placement.update(partitions=(None, *partitions))
+        return placement.update(partitions=(None, *placement.partitions))
     if hasattr(placement, "layout"):  # A jax.experimental.layout.Format.
         layout = placement.layout
         if hasattr(layout, "major_to_minor"):
@@ -32,15 +31,20 @@ def add_buffer_axis(placement: Any) -> Any:
 
 def remove_buffer_axis(sharding: NamedSharding) -> NamedSharding:
     """Returns the sharding of one entry of a ring buffer that has `sharding`."""
-    partitions = _jax_compat.get_partitions(sharding.spec)
-    return sharding.update(spec=sharding.spec.update(partitions=partitions[1:]))
+    spec = sharding.spec
+    return sharding.update(spec=spec.update(partitions=spec.partitions[1:]))
 
 
-def get_committed_sharding(array: jax.Array) -> NamedSharding | None:
+def get_committed_sharding(array: Any) -> NamedSharding | None:
     """Returns the sharding of a concrete array that is committed to a mesh."""
     if isinstance(array, jax.core.Tracer) or not getattr(array, "committed", False):
         return None
     return array.sharding if isinstance(array.sharding, NamedSharding) else None
+
+
+def get_varying_axes(*arrays: jax.Array) -> frozenset[str]:
+    """Returns the `shard_map` axes along which at least one of `arrays` varies."""
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
 
 
 def allocate_zeros(

@@ -1,11 +1,17 @@
 """Selection of storage, accumulation and update dtypes, so that no value overflows."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 # State format 2 stores the quantized values of history_dtype="float8" as bytes.
 FLOAT8 = np.dtype(np.uint8)
+
+
+def is_typed_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def format_dtype(dtype: np.dtype | None) -> str | None:

@@ -16,11 +16,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from fcgd_optax import _weights
-from fcgd_optax._argument_validation import MAX_SINGLE_EMA_MEMORY_SIZE
+from fcgd_optax._state import MAX_SINGLE_EMA_MEMORY_SIZE
 from fcgd_optax._xla_devices import prevent_recomputation
 
+# Several EMAs treat a smaller alpha as this value. Here their step response is within
+# 20% of the exact one. The error then grows rapidly, and can reverse the update's sign.
+_MIN_FITTED_ALPHA = -0.5
 # The terms above this degree are under 0.01% of the step response, for any supported
-# memory_size and any alpha from -1 to 1.
+# memory_size and alpha.
 _POLYNOMIAL_DEGREE = 48
 
 
@@ -31,7 +34,9 @@ def compute_rates_and_coefficients(
     if memory_size <= MAX_SINGLE_EMA_MEMORY_SIZE:
         rate = 1 / _weights.compute_mean_lag(alpha, memory_size)
         return [rate], [_weights.compute_gain(alpha, memory_size, perturb) - 1]
-    beta = 1 - jnp.real(alpha).astype(float)
+    alpha = jnp.real(alpha).astype(float)
+    # Unlike `jnp.maximum`, this has the full derivative at the limit itself.
+    beta = 1 - jnp.where(alpha < _MIN_FITTED_ALPHA, _MIN_FITTED_ALPHA, alpha)
     # The second derivative of `beta ** 1.0` would be NaN at alpha = 1.
     powers = jnp.append(beta, beta ** jnp.arange(2.0, _POLYNOMIAL_DEGREE + 1))
     polynomials = jnp.asarray(fit_polynomials(memory_size), float)

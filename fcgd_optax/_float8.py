@@ -1,4 +1,10 @@
-"""Quantization to `float8_e5m2`, with one scale for each stored gradient."""
+"""Quantization to `float8_e5m2`, with one scale for each stored gradient.
+
+A `float8_e5m2` is the upper byte of a float16, so both directions convert through
+float16 and shift its bits. On a CPU, `astype` to or from `float8_e5m2` is slower than
+that. It also rounds once instead of twice, so it would store other bytes than state
+format 2 does for about one element in 500.
+"""
 
 from collections.abc import Callable
 from typing import NoReturn
@@ -27,9 +33,8 @@ def quantize_gradient(
         max_magnitude = lax.pmax(max_magnitude, tuple(sorted(shard_axes)))
     min_scale = jnp.finfo(gradient.dtype).tiny
     scale = jnp.maximum(max_magnitude / _MAX_SCALED_MAGNITUDE, min_scale)
-    # A float8_e5m2 is the upper byte of a float16. Round to nearest, ties to even.
     bits = lax.bitcast_convert_type((gradient / scale).astype(jnp.float16), jnp.uint16)
-    rounded = (bits + 0x7F + (bits >> 8 & 1)) >> 8
+    rounded = (bits + 0x7F + (bits >> 8 & 1)) >> 8  # To nearest, with ties to even.
     is_nan = bits & 0x7FFF > _FLOAT16_INFINITY_BITS
     return jnp.where(is_nan, _FLOAT8_NAN_BITS, rounded).astype(jnp.uint8), scale
 

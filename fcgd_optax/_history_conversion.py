@@ -1,5 +1,6 @@
-"""Reads one gradient history in time order, and converts it to another format."""
+"""Converts one gradient history to another format, or creates an empty one."""
 
+import functools
 from itertools import zip_longest
 
 import jax
@@ -12,8 +13,10 @@ from fcgd_optax import (
     _dtypes,
     _ema_coefficients,
     _flax,
+    _gradient_validation,
     _ring_buffer,
     _state,
+    _state_sharding,
     _state_validation,
     _weights,
 )
@@ -23,15 +26,18 @@ from fcgd_optax._state import (
     HistoryState,
     ScaleByFcgdEmaState,
     ScaleByFcgdFloat8State,
+    ScaleByFcgdMultiEmaState,
+    State,
 )
 from fcgd_optax._types import PyTree
 
 
-def unwrap_state(state: HistoryState) -> HistoryState:
+def unwrap_state[S: State](state: S) -> S:
     """Validates `state`, and replaces its boxes and references with plain arrays."""
-    state = _flax.unbox_tree(_flax.read_mutable_leaves(state))
-    _state_validation.check_counters_and_key(state)
-    _state_validation.check_history(state)
+    state = _flax.read_arrays(state)
+    _state_validation.check_metadata_fields(state)
+    if _state.is_history_state(state):
+        _state_validation.check_history(state)
     return state
 
 
@@ -46,10 +52,58 @@ def read_lags(buffer: RingBuffer, newest: jax.Array, lags: jax.Array) -> jax.Arr
     return jnp.where(is_stored, gradients, 0)
 
 
-def convert_history(wrapped_state: HistoryState, like: HistoryState) -> HistoryState:
-    """Returns `wrapped_state` with the buffer length and the dtype of `like`."""
-    state, like = unwrap_state(wrapped_state), unwrap_state(like)
-    names = _match_params(state, like.history, like_leading_axis_count=1)
+def convert_history(wrapped_state: State, wrapped_like: State) -> State:
+    """Returns `wrapped_state` in the format, dtype and boxes of `wrapped_like`."""
+    state, like = unwrap_state(wrapped_state), unwrap_state(wrapped_like)
+    names = _match_params(state, like)
+    converted: State
+    if not isinstance(state, HistoryState):
+        converted = _convert_emas(names, state, like)
+    elif isinstance(like, HistoryState):
+        converted = _convert_ring_buffers(names, state, like)
+    else:
+        converted = _convert_ring_buffers_to_emas(names, state, like)
+    return _flax.wrap_mutable_leaves(converted, like=wrapped_like)
+
+
+def make_empty_history(wrapped_like: State, neighbors: PyTree) -> State:
+    """Returns an empty history with the format and the key of `wrapped_like`.
+
+    Each array is sharded as its parameter's state in `neighbors`, such as Adam's first
+    moment, or otherwise as in `wrapped_like`.
+    """
+    like = unwrap_state(wrapped_like)
+    # The arrays that `init` returned are reused, so that there is never a second copy.
+    is_abstract = isinstance(like.step, jax.ShapeDtypeStruct | jax.core.Tracer)
+    is_empty = not is_abstract and like.step == 0
+
+    def make_zeros(array: jax.Array, sharding: jax.NamedSharding | None) -> jax.Array:
+        if is_empty:
+            return array if sharding is None else jax.device_put(array, sharding)
+        if sharding is not None or isinstance(array, jax.ShapeDtypeStruct):
+            return jnp.zeros_like(array, device=sharding)
+        return _array_placement.allocate_zeros(array, array.dtype)
+
+    def clear_tree(tree: PyTree) -> PyTree:
+        has_buffer_axis = _state.is_history_state(like)
+        shardings = _state_sharding.infer_shardings(tree, neighbors, has_buffer_axis)
+        leaves = map(make_zeros, jax.tree.leaves(tree), shardings)
+        return _state.replace_leaves(tree, list(leaves))
+
+    zero = functools.partial(jnp.zeros, [], jnp.int32)
+    fields: list[PyTree]  # The leaves of the state, in order.
+    if isinstance(like, HistoryState):
+        scales = jax.tree.map(jnp.zeros_like, getattr(like, "scales", None))
+        fields = [zero(), zero(), like.key, clear_tree(like.history), scales]
+    else:
+        fields = [zero(), *map(clear_tree, _state.get_average_trees(like))]
+    return _flax.wrap_mutable_leaves(fields, like=wrapped_like)
+
+
+def _convert_ring_buffers(
+    names: list[str], state: HistoryState, like: HistoryState
+) -> HistoryState:
+    """Returns `state` with the buffer length and the dtype of `like`."""
     buffers = [
         _convert_buffer(name, buffer, like_buffer, state.newest)
         for name, buffer, like_buffer in zip(
@@ -62,22 +116,14 @@ def convert_history(wrapped_state: HistoryState, like: HistoryState) -> HistoryS
     buffer_length = len(buffers[0].values) if buffers else 1
     state = state._replace(newest=jnp.asarray(state.newest % buffer_length))
     history_dtype = _dtypes.FLOAT8 if isinstance(like, ScaleByFcgdFloat8State) else None
-    # An nnx.Optimizer wraps each scale in the same type of variable as the step.
-    wrappers = [
-        RingBuffer(values, wrapped_state.step)
-        for values in jax.tree.leaves(wrapped_state.history)
-    ]
-    return _flax.wrap_mutable_leaves(
-        _state.replace_ring_buffers(state, buffers, history_dtype),
-        like=_state.replace_ring_buffers(wrapped_state, wrappers, history_dtype),
-    )
+    return _state.replace_ring_buffers(state, buffers, history_dtype)
 
 
 def _convert_buffer(
     name: str, buffer: RingBuffer, like: RingBuffer, newest: jax.Array
 ) -> RingBuffer:
     """Returns `buffer` with the length and dtype of `like`, and the same sharding."""
-    _state_validation.check_complex_storage(name, buffer.dtype, like.values.dtype)
+    _gradient_validation.check_complex_storage(name, buffer.dtype, like.values.dtype)
     # The map from lags to indices is its own inverse, so it gives each index's lag.
     indices = jnp.arange(like.values.shape[0], dtype=jnp.int32)
     lags = _ring_buffer.get_buffer_indices(indices, newest, len(indices) - 1)
@@ -90,27 +136,25 @@ def _convert_buffer(
     return RingBuffer(jax.device_put(values, sharding), scales)
 
 
-def convert_history_to_emas(wrapped_state: HistoryState, like: EmaState) -> EmaState:
-    """Returns the EMAs of the stored gradients, with the boxes and dtypes of `like`."""
-    state = unwrap_state(wrapped_state)
-    like_arrays = _flax.unbox_tree(_flax.read_mutable_leaves(like))
-    like_tree = _state.get_average_trees(like_arrays)[0]
-    names = _match_params(state, like_tree, like_leading_axis_count=0)
+def _convert_ring_buffers_to_emas(
+    names: list[str], state: HistoryState, like: EmaState
+) -> EmaState:
+    """Returns the EMAs of the stored gradients, in the dtypes of `like`."""
     if isinstance(like, ScaleByFcgdEmaState):
-        # The rate of a single EMA depends on alpha, which neither state stores. For ten
-        # lags it varies only from 0.25 to 0.45, so use that of a central alpha.
+        # The rate of a single EMA depends on alpha and memory_size, which neither state
+        # stores. For the default of ten lags it varies only from 0.25 to 0.45.
         rates = [1 / _weights.compute_mean_lag(alpha=0.5, memory_size=10)]
     else:
         rates = list(
             _ema_coefficients.compute_fixed_rates(_state.get_memory_size(like))
         )
-    buffers, like_leaves = _state.get_ring_buffers(state), jax.tree.leaves(like_tree)
+    buffers = _state.get_ring_buffers(state)
+    like_leaves = jax.tree.leaves(_state.get_average_trees(like)[0])
     averages = []
     for name, buffer, like_leaf in zip(names, buffers, like_leaves, strict=True):
         emas = _compute_emas(buffer, state.newest, rates)
         averages.append([_store_ema(name, m, buffer, like_leaf.dtype) for m in emas])
-    converted = _state.replace_averages(like_arrays, averages)._replace(step=state.step)
-    return _flax.wrap_mutable_leaves(converted, like=like)
+    return _state.replace_averages(like, averages)._replace(step=state.step)
 
 
 @jax.jit
@@ -138,7 +182,7 @@ def _store_ema(
     name: str, ema: jax.Array, buffer: RingBuffer, dtype: np.dtype
 ) -> jax.Array:
     """Returns `ema` in `dtype`, with the placement of an entry of `buffer`."""
-    _state_validation.check_complex_storage(name, buffer.dtype, dtype)
+    _gradient_validation.check_complex_storage(name, buffer.dtype, dtype)
     _check_range(name, ema, buffer.dtype, dtype)
     ema = _array_placement.restore_placement(ema.astype(dtype), like=buffer.values)
     sharding = _array_placement.get_committed_sharding(buffer.values)
@@ -147,19 +191,49 @@ def _store_ema(
     return jax.device_put(ema, _array_placement.remove_buffer_axis(sharding))
 
 
-def _match_params(
-    state: HistoryState, like_tree: PyTree, like_leading_axis_count: int
-) -> list[str]:
-    """Returns each parameter's path and shape, which `like_tree` must share."""
+def _convert_emas(names: list[str], state: EmaState, like: State) -> EmaState:
+    """Returns `state` in the dtypes of `like`, which must have the same EMAs."""
 
-    def describe_params(tree: PyTree, leading_axis_count: int) -> list[str]:
+    def describe_format(state: State) -> str:
+        if isinstance(state, ScaleByFcgdMultiEmaState):
+            return f"EMAs for memory_size={_state.get_memory_size(state)}"
+        return "an exact history" if _state.is_history_state(state) else "a single EMA"
+
+    def cast_ema(name: str, ema: jax.Array, dtype: np.dtype) -> jax.Array:
+        _gradient_validation.check_complex_storage(name, ema.dtype, dtype)
+        _check_range(name, ema, ema.dtype, dtype)
+        return ema if ema.dtype == dtype else ema.astype(dtype)
+
+    if describe_format(state) != describe_format(like):
+        raise ValueError(
+            "opt_state must have an exact history to convert from; got "
+            f"{describe_format(state)} from scale_by_fcgd_ema, where like has "
+            f"{describe_format(like)}. {_state_validation.EMA_REMEDY}"
+        )
+    assert isinstance(like, EmaState)
+    like_leaves = jax.tree.leaves(_state.get_average_trees(like)[0])
+    leaves = zip(*map(jax.tree.leaves, _state.get_average_trees(state)), strict=True)
+    averages = [
+        [cast_ema(name, ema, like_leaf.dtype) for ema in emas]
+        for name, emas, like_leaf in zip(names, leaves, like_leaves, strict=True)
+    ]
+    return _state.replace_averages(state, averages)
+
+
+def _match_params(state: State, like: State) -> list[str]:
+    """Returns each parameter's path and shape, which `like` must share."""
+
+    def describe_params(state: State) -> list[str]:
+        if isinstance(state, HistoryState):
+            tree, leading_axis_count = state.history, 1
+        else:
+            tree, leading_axis_count = _state.get_average_trees(state)[0], 0
         return [
             f"params{keystr(path)} of shape {leaf.shape[leading_axis_count:]}"
             for path, leaf in tree_leaves_with_path(tree)
         ]
 
-    names = describe_params(state.history, 1)
-    like_names = describe_params(like_tree, like_leading_axis_count)
+    names, like_names = describe_params(state), describe_params(like)
     for name, like_name in zip_longest(names, like_names, fillvalue="no parameter"):
         if name != like_name:
             raise ValueError(

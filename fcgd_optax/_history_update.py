@@ -16,6 +16,7 @@ from fcgd_optax import (
     _ring_buffer,
     _state,
     _state_validation,
+    _trees,
     _xla_cpu,
     _xla_gpu,
 )
@@ -34,7 +35,7 @@ def init_history(
     params: PyTree, memory_size: int, key: ArrayLike, history_dtype: np.dtype | None
 ) -> HistoryState:
     """Returns a state with one empty ring buffer per parameter."""
-    params = _state_validation.canonicalize_params(params, history_dtype)
+    params = _trees.canonicalize_params(params, history_dtype)
     buffers = [
         _ring_buffer.allocate_buffer(param, memory_size + 1, history_dtype)
         for param in jax.tree.leaves(params)
@@ -70,7 +71,7 @@ def update_history(
     memory_size = len(weights) - 1
     _state_validation.check_history(state)
     _state_validation.check_history_options(state, memory_size, history_dtype)
-    gradients = _state_validation.flatten_gradients(
+    gradients = _trees.flatten_gradients(
         updates, state.history, history_dtype, leading_axis_count=1
     )
     old_buffers = _state.get_ring_buffers(state)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from fcgd_optax import _argument_validation
+from fcgd_optax._dtypes import is_typed_key
 from fcgd_optax._types import VectorLike
 
 # "FCGD" in ASCII. It separates these keys from those that the caller derives.
@@ -24,7 +25,9 @@ def drop_one_lag(key: ArrayLike, memory_size: int) -> jax.Array:
     produces for the same `key`.
 
     Args:
-        key: Integer seed in [0, 2**32), or PRNG key.
+        key: Integer seed in [0, 2**32), or PRNG key. With x64 enabled, a key made
+            directly from a larger seed is not supported: only the seed's upper 32 bits
+            would select the lag. Pass `jax.random.fold_in(key, 0)` for such a key.
         memory_size: Number of past gradients.
 
     Returns:
@@ -109,7 +112,7 @@ def _get_dropped_index(key_data: jax.Array, memory_size: int) -> jax.Array:
 def get_key_data(key: ArrayLike) -> jax.Array:
     """Returns a seed, a typed key or a legacy key as a new `uint32[2]` array."""
     key_data = jnp.uint32(key) if isinstance(key, int) else jnp.asarray(key)
-    if _argument_validation.is_typed_key(key_data):
+    if is_typed_key(key_data):
         key_data = jax.random.key_data(key_data)
     # A seed becomes the second word. An RBG key starts with the two Threefry words.
     selector = jnp.array([1, 1] if key_data.ndim else [0, 1], jnp.uint32)

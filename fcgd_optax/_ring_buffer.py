@@ -12,8 +12,7 @@ import numpy as np
 from jax import lax
 
 from fcgd_optax import _dtypes, _float8
-from fcgd_optax._array_placement import allocate_zeros
-from fcgd_optax._jax_compat import get_varying_axes
+from fcgd_optax._array_placement import allocate_zeros, get_varying_axes
 from fcgd_optax._xla_devices import gather_rows
 
 

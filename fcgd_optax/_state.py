@@ -10,6 +10,9 @@ from fcgd_optax._dtypes import FLOAT8
 from fcgd_optax._ring_buffer import RingBuffer
 from fcgd_optax._types import PyTree
 
+# Up to this many lags, the EMA history has one EMA (format 3), and otherwise several.
+MAX_SINGLE_EMA_MEMORY_SIZE = 10
+
 
 class ScaleByFcgdState(NamedTuple):
     """State of `scale_by_fcgd` and `scale_by_history` (format 1).

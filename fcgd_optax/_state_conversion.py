@@ -1,177 +1,162 @@
-"""`past_gradients` and `convert_state`, which act on whole optimizer states."""
+"""`convert_state`, which pairs each node of an optimizer state with one of another."""
 
-import re
+from itertools import zip_longest
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.tree_util import keystr, tree_leaves_with_path
+import numpy as np
 
-from fcgd_optax import _flax, _state
-from fcgd_optax._history_conversion import (
-    convert_history,
-    convert_history_to_emas,
-    read_lags,
-    unwrap_state,
-)
-from fcgd_optax._state import (
-    HistoryState,
-    ScaleByFcgdMultiEmaState,
-    State,
-    is_history_state,
-)
+from fcgd_optax import _chains, _flax, _history_conversion, _state
+from fcgd_optax._chains import Node
+from fcgd_optax._state_validation import check_not_serialized
 from fcgd_optax._types import PyTree
 
-
-def past_gradients(opt_state: PyTree) -> PyTree:
-    """Returns the past gradients that the next update will sum, newest first.
-
-    Args:
-        opt_state: The state of any chain or wrapper that contains one exact history.
-            In Flax, this is the `opt_state` attribute of a `TrainState` or an
-            `nnx.Optimizer`. EMA states are not supported.
-
-    Returns:
-        A pytree with the structure of the parameters. Each leaf has the shape
-        `(memory_size, *param.shape)` and at least 32 bits. Row `j - 1` is the gradient
-        at lag `j`, or zero if fewer than `j` updates have run. The leaves keep the
-        state's Flax wrappers, which `nnx.as_pure` removes in NNX.
-
-    Raises:
-        ValueError: If `opt_state` contains no gradient history, or more than one.
-
-    Examples:
-        >>> from fcgd_optax import fcadam, past_gradients
-        >>> tx = fcadam(0.1, memory_size=3)
-        >>> _, state = tx.update(2.0, tx.init(0.0))
-        >>> past_gradients(state).tolist()
-        [2.0, 0.0, 0.0]
-    """
-    states = {
-        path: state
-        for path, state in _find_states("opt_state", opt_state).items()
-        if is_history_state(state)
-    }
-    if not states:
-        raise ValueError(
-            "opt_state must contain an exact gradient history; got the state of "
-            "scale_by_fcgd_ema, which stores no past gradients. Use scale_by_fcgd or "
-            "history='exact', or read the moving averages from the state directly."
-        )
-    if len(states) > 1:
-        raise ValueError(
-            f"opt_state must contain one gradient history; got {len(states)} "
-            f"histories, at {', '.join(states)}. Pass one of those."
-        )
-    (wrapped_state,) = states.values()
-    state = unwrap_state(wrapped_state)
-    gradients = []
-    for buffer in _state.get_ring_buffers(state):
-        lags = jnp.arange(len(buffer.values) - 1, dtype=jnp.int32)
-        gradients.append(read_lags(buffer, state.newest, lags))
-    return _state.replace_leaves(wrapped_state.history, gradients)
+# The numeric arguments of a history, which `optax.inject_hyperparams` stores beside
+# those of the base optimizer.
+_HISTORY_HYPERPARAMETERS = ("alpha", "key")
 
 
-def convert_state[OptState](opt_state: OptState, like: PyTree) -> OptState:
-    """Converts an exact history to another `memory_size` or dtype, or to EMAs.
+def convert_state[OptState](opt_state: PyTree, like: OptState) -> OptState:
+    """Adds, converts or removes the gradient history of a run, and continues that run.
 
-    The most recent gradients are kept in order, and lags that were never stored are
-    zero. EMAs are initialized as if they had received only the stored gradients. The
-    step, the key, the shardings and the states of other transformations, such as Adam's
-    moments, are unchanged.
+    The result has the structure of `like`. For each position in a chain or wrapper:
+
+    - A history that only `like` has starts empty, with the key of `like`.
+    - A history that only `opt_state` has is dropped.
+    - A history that both have is converted to the `memory_size` and dtype of `like`, or
+      to its EMAs. It keeps its step, its key and its most recent gradients.
+    - Any other state, such as Adam's moments, a schedule's count or an injected
+      hyperparameter, must have the same class and shapes in both. It keeps the values
+      of `opt_state`, without a copy.
+
+    The nesting of chains is ignored, and shardings are preserved. Each Flax
+    `TrainState` or `nnx.Optimizer` takes its transformation from `like`, and keeps its
+    parameters and its step.
 
     A conversion to `"float8"` scales each leaf of each gradient by its largest element,
     and rounds elements below 2**-32 times that to zero, without an error.
 
     Args:
-        opt_state: The state to convert, of any chain or wrapper. It may also be a Flax
-            `TrainState` or `nnx.Optimizer`.
-        like: The corresponding object for the new optimizer, such as
-            `new_tx.init(params)` or `jax.eval_shape(new_tx.init, params)`. Only its
-            structure, shapes and dtypes are read.
+        opt_state: The state of any Optax optimizer, a `TrainState`, an `nnx.Optimizer`,
+            or a pytree that contains them.
+        like: The corresponding new object, such as `new_tx.init(params)`. Unless an
+            exact history or an injected hyperparameter is added, it may be abstract,
+            as from `jax.eval_shape(new_tx.init, params)`.
 
     Returns:
-        A state for the new optimizer that continues the run.
+        A state for the new optimizer.
 
     Raises:
-        ValueError: If the two states are for different parameters or chains, if a
-            stored value is outside the exponent range of the new dtype, or if the
-            conversion starts from EMAs, from which past gradients cannot be recovered.
+        ValueError: If the two differ in anything but their histories, if a stored value
+            is outside the exponent range of the new dtype, or if EMAs would have to
+            become an exact history or EMAs with other rates.
 
     Examples:
+        >>> import optax
         >>> from fcgd_optax import convert_state, fcadam, past_gradients
-        >>> tx, short_tx = fcadam(0.1), fcadam(0.1, memory_size=2)
-        >>> _, state = tx.update(2.0, tx.init(0.0))
-        >>> past_gradients(convert_state(state, like=short_tx.init(0.0))).tolist()
+        >>> adam, tx = optax.adam(0.1), fcadam(0.1)
+        >>> _, state = adam.update(1.0, adam.init(0.0))
+        >>> state = convert_state(state, like=tx.init(0.0))
+        >>> _, state = tx.update(2.0, state)
+        >>> print(optax.tree.get(state, "count"))
+        2
+        >>> state = convert_state(state, like=fcadam(0.1, memory_size=2).init(0.0))
+        >>> past_gradients(state).tolist()
         [2.0, 0.0]
-        >>> ema_tx = fcadam(0.1, history="ema")
-        >>> state = convert_state(state, like=ema_tx.init(0.0))
-        >>> updates, state = ema_tx.update(2.0, state)
     """
-    sources, targets = _find_states("opt_state", opt_state), _find_states("like", like)
-    if len(sources) != len(targets):
-        raise ValueError(
-            f"like has histories at {', '.join(targets)}, but opt_state has them at "
-            f"{', '.join(sources)}. Create like with the same chain of transformations."
-        )
-    remaining_targets = iter(targets.values())
-
-    def convert_node(node: PyTree) -> PyTree:
-        if _state.is_state(node):
-            target = next(remaining_targets)
-            if not isinstance(node, HistoryState):
-                _check_same_emas(node, target)
-            elif isinstance(target, HistoryState):
-                return convert_history(node, target)
-            else:
-                return convert_history_to_emas(node, target)
-        return _copy_mutable_leaves(node)
-
-    converted = jax.tree.map(convert_node, opt_state, is_leaf=_state.is_state)
-    if hasattr(like, "tx") and type(like) is type(opt_state):
-        # Flax keeps the transformation in the pytree structure, so take the new one.
-        return _state.replace_leaves(like, jax.tree.leaves(converted))
-    return converted
+    check_not_serialized("opt_state", opt_state)
+    check_not_serialized("like", like)
+    return _convert_chain(Node("opt_state", opt_state), Node("like", like), boxes={})
 
 
-def _find_states(name: str, tree: PyTree) -> dict[str, State]:
-    """Returns this library's states in the argument `name`, keyed by their paths."""
-    nodes = tree_leaves_with_path(tree, _state.is_state)
-    states = {name + keystr(path): x for path, x in nodes if _state.is_state(x)}
-    if states:
-        return states
-    if any(re.search(r"\['(newest|averages?)'\]", keystr(path)) for path, _ in nodes):
-        raise ValueError(
-            f"{name} must contain the state objects that tx.init returns; got a "
-            f"{type(tree).__name__} in which they are plain mappings, as in "
-            "nnx.state(optimizer) or a checkpoint restored without a target. In NNX, "
-            "call nnx.update(optimizer, state) and pass optimizer.opt_state. "
-            "Otherwise, restore the checkpoint with tx.init(params) as the target."
-        )
-    raise ValueError(
-        f"{name} must contain a gradient history, but there is no history in this "
-        f"{type(tree).__name__}. Pass the state of an fcgd_optax optimizer or "
-        "transformation."
+def _convert_chain(source: Node, like: Node, boxes: dict[int, Any]) -> PyTree:
+    """Converts a chain, where any other node counts as a chain of one member.
+
+    `boxes` has the result for each Flax box so far, by the box's `id`, so that an NNX
+    variable that two modules share remains shared.
+    """
+    members = []
+    for source_member, like_member in list(_chains.pair_members(source, like)):
+        if source_member is None:
+            members.append(_add_histories(like_member, neighbors=source.value))
+        else:
+            members.append(_convert_member(source_member, like_member, boxes))
+    return _chains.replace_members(like.value, members)
+
+
+def _convert_member(source: Node, like: Node, boxes: dict[int, Any]) -> PyTree:
+    """Converts a history, an array, a box, or a container that is not a chain."""
+    if _state.is_state(like.value):
+        return _history_conversion.convert_history(source.value, like.value)
+    if _flax.is_box(like.value):
+        if id(source.value) not in boxes:
+            boxes[id(source.value)] = _keep_arrays(source, like)
+        return boxes[id(source.value)]
+    if jax.tree_util.all_leaves([like.value]):
+        return _keep_arrays(source, like)
+
+    if isinstance(like.value, _chains.INJECTED_STATE_CLASSES):
+        source = _align_injected_hyperparameters(source, like)
+    source_children, _ = _chains.flatten_one_level(source)
+    like_children, treedef = _chains.flatten_one_level(like)
+    for source_key, like_key in zip_longest(source_children, like_children):
+        if source_key != like_key:
+            raise _chains.make_mismatch_error(
+                source_children.get(source_key, source.as_missing()),
+                like_children.get(like_key, like.as_missing()),
+            )
+    children = (
+        _convert_chain(source_children[key], like_child, boxes)
+        for key, like_child in like_children.items()
     )
+    return jax.tree.unflatten(treedef, children)
 
 
-def _copy_mutable_leaves(tree: PyTree) -> PyTree:
-    """Returns `tree` with new references, which can be updated independently."""
-    return _flax.wrap_mutable_leaves(_flax.read_mutable_leaves(tree), like=tree)
-
-
-def _check_same_emas(state: State, like: State) -> None:
-    """Raises unless `like` has the same EMAs as `state`, which cannot be converted."""
-
-    def describe_format(state: State) -> str:
-        if isinstance(state, ScaleByFcgdMultiEmaState):
-            return f"EMAs for memory_size={_state.get_memory_size(state)}"
-        return "an exact history" if is_history_state(state) else "a single EMA"
-
-    if describe_format(state) != describe_format(like):
-        raise ValueError(
-            "opt_state must have an exact history to convert from; got "
-            f"{describe_format(state)} from scale_by_fcgd_ema, where like has "
-            f"{describe_format(like)}. An EMA is a weighted sum, from which past "
-            "gradients cannot be recovered. Continue with the same options, or replace "
-            "that part of the state with the corresponding part of new_tx.init(params)."
+def _keep_arrays(source: Node, like: Node) -> PyTree:
+    """Returns the arrays of `source`, in new boxes and references like `like`'s."""
+    arrays, like_arrays = (_flax.read_arrays(node.value) for node in (source, like))
+    if jax.tree.map(np.shape, arrays) != jax.tree.map(np.shape, like_arrays):
+        raise _chains.make_mismatch_error(
+            source._replace(value=arrays), like._replace(value=like_arrays)
         )
+    return _flax.wrap_mutable_leaves(arrays, like=like.value)
+
+
+def _add_histories(like: Node, neighbors: PyTree) -> PyTree:
+    """Returns a member that holds only histories, with each of them empty."""
+
+    def add_node(path: jax.tree_util.KeyPath, node: PyTree) -> PyTree:
+        node_path = like.path + jax.tree_util.keystr(path)
+        if not _state.is_state(node):
+            return _take_concrete(Node(node_path, node))
+        if _state.is_history_state(node):
+            _take_concrete(Node(f"{node_path}.key", node.key))
+        return _history_conversion.make_empty_history(node, neighbors)
+
+    return jax.tree.map_with_path(add_node, like.value, is_leaf=_state.is_state)
+
+
+def _align_injected_hyperparameters(source: Node, like: Node) -> Node:
+    """Adds or removes the arguments of a history, so that `source` matches `like`."""
+    fields = {}
+    for field in {"hyperparams", "hyperparams_states"} & set(like.value._fields):
+        values = fields[field] = dict(getattr(source.value, field))
+        like_values = getattr(like.value, field)
+        for name in _HISTORY_HYPERPARAMETERS:
+            if name not in like_values:
+                values.pop(name, None)
+            elif name not in values:
+                path = f"{like.path}.{field}[{name!r}]"
+                values[name] = _take_concrete(Node(path, like_values[name]))
+    return source._replace(value=source.value._replace(**fields))
+
+
+def _take_concrete(like: Node) -> PyTree:
+    """Returns a value of `like` that `opt_state` lacks, in new references."""
+    arrays = _flax.read_mutable_leaves(like.value)
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(arrays)):
+        raise ValueError(
+            f"{like.path} must be an array, because opt_state has no such value; got "
+            "an abstract array. Pass like=new_tx.init(params), without jax.eval_shape."
+        )
+    return _flax.wrap_mutable_leaves(arrays, like=like.value)

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import keystr, tree_leaves_with_path
 
 from fcgd_optax import _flax
-from fcgd_optax._array_placement import add_buffer_axis
+from fcgd_optax._array_placement import add_buffer_axis, get_committed_sharding
 from fcgd_optax._state import is_history_state, replace_leaves
 from fcgd_optax._types import PyTree
 
@@ -53,12 +52,15 @@ def state_shardings(
     """
     params = _flax.read_mutable_leaves(params)
     replicated = _get_replicated_sharding(params)
-    shardings_by_suffix = _index_shardings_by_suffix(params, replicated)
+    params_by_suffix = _index_leaves_by_suffix(params)
 
     def find_sharding(path: Path, shape: Shape) -> Sharding:
         for start in range(len(path) + 1):  # The longest matching suffix wins.
-            if (shape, path[start:]) in shardings_by_suffix:
-                return shardings_by_suffix[shape, path[start:]]
+            if (shape, path[start:]) in params_by_suffix:
+                param = params_by_suffix[shape, path[start:]]
+                sharding = getattr(param, "sharding", replicated)
+                is_on_mesh = type(sharding) is type(replicated)
+                return sharding if is_on_mesh else replicated
         return replicated
 
     state = jax.eval_shape(tx.init, params)
@@ -76,24 +78,38 @@ def state_shardings(
     return replace_leaves(state, shardings)
 
 
-def _index_shardings_by_suffix(
-    params: PyTree, replicated: Sharding
-) -> dict[tuple[Shape, Path], Sharding]:
-    """Maps each parameter's shape and each suffix of its path to its sharding.
+def infer_shardings(
+    tree: PyTree, neighbors: PyTree, has_buffer_axis: bool
+) -> list[NamedSharding | None]:
+    """Returns a sharding for each ring buffer or EMA in the unboxed `tree`.
+
+    It is that of an array in `neighbors` with the path and the shape of the parameter,
+    or `None` if no such array is committed to a mesh.
+    """
+    leaves_by_suffix = _index_leaves_by_suffix(_flax.read_mutable_leaves(neighbors))
+    shardings = []
+    for path, leaf in _flatten_with_paths(tree):
+        shape = leaf.shape[1:] if has_buffer_axis else leaf.shape
+        sharding = get_committed_sharding(leaves_by_suffix.get((shape, path)))
+        if sharding is not None and has_buffer_axis:
+            sharding = add_buffer_axis(sharding)
+        shardings.append(sharding)
+    return shardings
+
+
+def _index_leaves_by_suffix(tree: PyTree) -> dict[tuple[Shape, Path], Any]:
+    """Maps each leaf's shape and each suffix of its path to that leaf.
 
     A state nests copies of the parameter tree, so the path of a state leaf ends with
-    the path of its parameter. Wrappers such as `optax.lookahead` nest only a subtree,
-    so shorter suffixes are indexed as well, with a lower priority.
+    the path of its parameter. Wrappers such as `optax.lookahead` nest only a subtree.
+    If leaves share a suffix, the one with the shortest path is used.
     """
     entries = []
-    for path, param in _flatten_with_paths(_flax.unbox_tree(params)):
-        sharding = getattr(param, "sharding", replicated)
-        if type(sharding) is not type(replicated):  # The parameter is not on the mesh.
-            sharding = replicated
+    for path, leaf in _flatten_with_paths(_flax.unbox_tree(tree)):
         for start in range(len(path) + 1):
-            entries.append((start, (np.shape(param), path[start:]), sharding))
+            entries.append((start, (getattr(leaf, "shape", ()), path[start:]), leaf))
     entries.sort(key=lambda entry: entry[0], reverse=True)
-    return {key: sharding for _, key, sharding in entries}
+    return {key: leaf for _, key, leaf in entries}
 
 
 def _flatten_with_paths(node: PyTree, path: Path = ()) -> Iterator[tuple[Path, Any]]:

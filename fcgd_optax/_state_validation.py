@@ -1,5 +1,6 @@
-"""Validation of a state, and of its consistency with the options and the gradients."""
+"""Validation of a state, and of its consistency with the options."""
 
+from collections.abc import Mapping
 from types import UnionType
 from typing import Any, get_args
 
@@ -7,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fcgd_optax import _dtypes, _flax, _jax_compat, _state
-from fcgd_optax._argument_validation import is_typed_key
+from fcgd_optax import _dtypes, _jax_compat, _state
+from fcgd_optax._array_placement import get_varying_axes
 from fcgd_optax._dtypes import format_dtype
 from fcgd_optax._state import (
     EmaState,
@@ -19,14 +20,40 @@ from fcgd_optax._state import (
 )
 from fcgd_optax._types import PyTree
 
-_INIT_REMEDY = (
-    "Call tx.init on the parameters that the gradients belong to, and restore a "
-    "checkpoint with that state as the target."
+CONVERT_CALL = (
+    "fcgd_optax.convert_state(opt_state, like=tx.init(params)); for a TrainState or an "
+    "nnx.Optimizer, pass the whole object, and a new one as like"
 )
-_CONVERT_CALL = "fcgd_optax.convert_state(opt_state, like=tx.init(params))"
+EMA_REMEDY = (
+    "Past gradients cannot be recovered from EMAs. Continue with the options that "
+    "created the state. To restart only the history, call fcgd_optax.convert_state "
+    "twice: first to the base optimizer's state, and then to the new state."
+)
 
 
-def check_argument_order(updates: PyTree, params: PyTree) -> None:
+def check_chain_state(updates: PyTree, state: Any, params: PyTree) -> None:
+    """Raises unless `state` is a pair, before `optax.chain` raises without a remedy."""
+    if not isinstance(state, tuple | list) or len(state) != 2:
+        _check_argument_order(updates, params)
+        raise _make_state_type_error("(history_state, base_optimizer_state)", state)
+
+
+def _make_state_type_error(expected: str, state: Any) -> TypeError:
+    remedy = (
+        "To continue from the state of the base optimizer, such as optax.adam, or from "
+        f"an exact history with other options, call {CONVERT_CALL}."
+    )
+    actual = type(state).__name__
+    if type(state) is tuple:
+        actual = f"({', '.join(type(member).__name__ for member in state)})"
+    return TypeError(
+        f"Expected state of type {expected}; got {actual}. Create the state with "
+        "tx.init(params), or restore a checkpoint with tx.init(params) as the target. "
+        + (EMA_REMEDY if isinstance(state, EmaState) else remedy)
+    )
+
+
+def _check_argument_order(updates: PyTree, params: PyTree) -> None:
     """Raises if an optimizer state was passed to `update` in another position."""
     for name, value in (("updates", updates), ("params", params)):
         if any(map(_state.is_state, jax.tree.leaves(value, is_leaf=_state.is_state))):
@@ -43,15 +70,10 @@ def check_update_arguments(
     """Runs the checks that must precede the jitted part of `update`."""
     state_classes = get_args(state_type) or (state_type,)
     if not isinstance(state, state_classes):
-        check_argument_order(updates, params)
+        _check_argument_order(updates, params)
         expected = " or ".join(state_class.__name__ for state_class in state_classes)
-        raise TypeError(
-            f"Expected state of type {expected}; got {type(state).__name__}. Create "
-            "the state with tx.init(params), or restore a checkpoint with "
-            "tx.init(params) as the target. To continue from an exact history with "
-            f"other options, call {_CONVERT_CALL}."
-        )
-    check_counters_and_key(state)
+        raise _make_state_type_error(expected, state)
+    check_metadata_fields(state)
     if isinstance(state, ScaleByFcgdFloat8State) and _is_unchecked_shard_map():
         raise ValueError(
             "history_dtype='float8' requires check_vma=True in shard_map; got "
@@ -65,14 +87,14 @@ def _is_unchecked_shard_map() -> bool:
     """Returns whether the caller is traced by `shard_map(check_vma=False)`."""
     mesh = jax.sharding.get_abstract_mesh()
     axes = [axis for axis in mesh.manual_axes if mesh.shape[axis] > 1]
-    if not axes or _jax_compat.get_varying_axes(*map(jax.lax.axis_index, axes)):
+    if not axes or get_varying_axes(*map(jax.lax.axis_index, axes)):
         return False
     # pmap does not check either, but it returns the scales of every device.
     return not _jax_compat.is_inside_pmap()
 
 
-def check_counters_and_key(state: State) -> None:
-    """Raises unless `step`, and any `newest` and `key`, have the documented types."""
+def check_metadata_fields(state: State) -> None:
+    """Raises unless `step`, and any `newest`, `key` and `memory_size`, are valid."""
 
     def check_field(field: str, shape: tuple[int, ...], kind: str, name: str) -> None:
         array = getattr(state, field)
@@ -85,6 +107,12 @@ def check_counters_and_key(state: State) -> None:
     if _state.is_history_state(state):
         check_field("newest", (), "i", "an int32 scalar")
         check_field("key", (2,), "u", "uint32 of shape (2,)")
+    if isinstance(state, ScaleByFcgdMultiEmaState) and len(state.averages) != 1:
+        raise ValueError(
+            f"state.averages must hold the EMAs of one memory_size; got the keys "
+            f"{list(state.averages)}, as after nnx.update with the state of another "
+            "memory_size. Create the optimizer with the memory_size of that state."
+        )
 
 
 def check_history(state: HistoryState) -> None:
@@ -140,7 +168,7 @@ def check_history_options(
             raise ValueError(
                 f"memory_size is {memory_size}, but the state was created with "
                 f"memory_size={len(values) - 1}. Pass that value, or convert the "
-                f"state with {_CONVERT_CALL}."
+                f"state with {CONVERT_CALL}."
             )
         if history_dtype is None:
             is_compatible = values.itemsize >= 2
@@ -151,8 +179,26 @@ def check_history_options(
             raise ValueError(
                 f"history_dtype is {format_dtype(history_dtype)!r}, but the state's "
                 f"history has dtype {format_dtype(values.dtype)}. Convert the state "
-                f"with {_CONVERT_CALL}."
+                f"with {CONVERT_CALL}."
             )
+
+
+def check_not_serialized(name: str, tree: PyTree) -> None:
+    """Raises if `tree` has a state whose class was replaced by a plain mapping."""
+    field_sets = [set(state_class._fields) for state_class in get_args(State)]
+
+    def is_serialized_state(node: object) -> bool:
+        return isinstance(node, Mapping) and set(node) in field_sets
+
+    if any(map(is_serialized_state, jax.tree.leaves(tree, is_serialized_state))):
+        raise ValueError(
+            f"{name} must contain the state objects that tx.init returns; got a "
+            f"{type(tree).__name__} in which they are plain mappings, as in "
+            "nnx.state(optimizer) or a checkpoint restored without a target. In NNX, "
+            "call nnx.update(optimizer, state) and pass the optimizer or its "
+            "opt_state. Otherwise, restore the checkpoint with tx.init(params) as the "
+            "target."
+        )
 
 
 def check_ema_memory_size(state: EmaState, memory_size: int) -> None:
@@ -163,113 +209,6 @@ def check_ema_memory_size(state: EmaState, memory_size: int) -> None:
     if state_memory_size != memory_size:
         raise ValueError(
             f"memory_size is {memory_size}, but the state was created with "
-            f"memory_size={state_memory_size}, whose EMAs have other decay rates. Pass "
-            "that value, or create a new state with tx.init(params)."
-        )
-
-
-def canonicalize_params(params: PyTree, requested_dtype: np.dtype | None) -> PyTree:
-    """Returns a new tree with a JAX array like each parameter, or `None` for a key."""
-
-    def canonicalize_leaf(param: jax.Array) -> jax.Array | None:
-        if is_typed_key(param):
-            return None
-        if not isinstance(param, jax.Array):
-            param = jnp.zeros_like(param)
-        if requested_dtype is not None:
-            check_complex_storage("A parameter", param.dtype, requested_dtype)
-        return param
-
-    return jax.tree.map(canonicalize_leaf, params)
-
-
-def flatten_gradients(
-    updates: PyTree,
-    stored: PyTree,
-    requested_dtype: np.dtype | None,
-    leading_axis_count: int,
-) -> list[jax.Array | None]:
-    """Returns the validated gradient for each leaf of `stored`.
-
-    Args:
-        updates: The gradients. `None` may replace any subtree, as in Equinox.
-        stored: The state's arrays, with the structure of the parameters.
-        requested_dtype: The storage dtype that the user requested, if any.
-        leading_axis_count: How many more axes a stored array has than its parameter.
-
-    Returns:
-        One gradient per leaf of `stored`, with `None` where it is missing.
-    """
-    updates, stored = _flax.unbox_tree(updates), _flax.unbox_tree(stored)
-    treedef: Any  # JAX's PyTreeDef is opaque to mypy.
-    paths_and_gradients, treedef = jax.tree_util.tree_flatten_with_path(
-        updates, is_leaf=lambda node: node is None
-    )
-    try:
-        subtrees = treedef.flatten_up_to(stored)
-    except ValueError as error:
-        raise ValueError(
-            f"updates has the structure {jax.tree.structure(updates)}, but the state "
-            f"expects {jax.tree.structure(stored)}. {_INIT_REMEDY}"
-        ) from error
-    gradients = []
-    for (path, gradient), subtree in zip(paths_and_gradients, subtrees, strict=True):
-        if gradient is not None:
-            name = f"updates{jax.tree_util.keystr(path)}"
-            _check_gradient_shape(name, gradient, subtree, leading_axis_count)
-            _check_gradient_dtype(name, gradient, subtree.dtype, requested_dtype)
-        gradients += [gradient] * len(jax.tree.leaves(subtree))
-    return gradients
-
-
-def _check_gradient_shape(
-    name: str, gradient: jax.Array, stored: PyTree, leading_axis_count: int
-) -> None:
-    shape = jax.typeof(gradient).shape
-    if not hasattr(stored, "shape"):
-        raise ValueError(
-            f"{name} is an array of shape {shape}, but the state expects the "
-            f"structure {jax.tree.structure(stored)}. {_INIT_REMEDY}"
-        )
-    expected_shape = stored.shape[leading_axis_count:]
-    if shape != expected_shape:
-        raise ValueError(
-            f"{name} has shape {shape}, but the state expects shape {expected_shape}. "
-            f"{_INIT_REMEDY}"
-        )
-
-
-def _check_gradient_dtype(
-    name: str,
-    gradient: jax.Array,
-    storage_dtype: np.dtype,
-    requested_dtype: np.dtype | None,
-) -> None:
-    gradient_type = jax.typeof(gradient)
-    if gradient_type.dtype == jax.dtypes.float0:
-        raise TypeError(
-            f"{name} must have a numeric dtype; got float0, which jax.grad returns for "
-            "an integer parameter. Make the parameter a float, or exclude it with "
-            "optax.partition."
-        )
-    check_complex_storage(name, gradient_type.dtype, storage_dtype)
-    float16 = np.dtype(np.float16)
-    if requested_dtype is None or requested_dtype != float16:
-        return
-    if _dtypes.promote_for_range(float16, gradient_type) != float16:
-        raise ValueError(
-            f"The storage dtype 'float16' requires float16 gradients; got {name} of "
-            f"dtype {gradient_type.dtype}, which could overflow or underflow. Pass "
-            "'bfloat16', which has the same size, as history_dtype or "
-            f"accumulator_dtype. Convert an existing history with {_CONVERT_CALL}."
-        )
-
-
-def check_complex_storage(name: str, dtype: np.dtype, storage_dtype: np.dtype) -> None:
-    """Raises if `storage_dtype` would discard the imaginary part of `dtype`."""
-    if dtype.kind == "c" and storage_dtype.kind != "c":
-        raise ValueError(
-            f"{name} has dtype {dtype}, which requires complex storage; got "
-            f"{format_dtype(storage_dtype)}, which would discard the imaginary part. "
-            "Use complex parameters, with history_dtype=None or accumulator_dtype=None."
+            f"memory_size={state_memory_size}, whose EMAs have other decay rates. "
+            + EMA_REMEDY
         )

@@ -13,6 +13,7 @@ from fcgd_optax import _argument_validation, _mask
 from fcgd_optax._ema_update import init_ema, update_ema
 from fcgd_optax._history_update import init_history, update_history
 from fcgd_optax._state import (
+    MAX_SINGLE_EMA_MEMORY_SIZE,
     EmaState,
     HistoryState,
     ScaleByFcgdEmaState,
@@ -52,10 +53,8 @@ def scale_by_fcgd(
     Args:
         alpha: Fractional order in (0, 1], or a schedule. Smaller values give past
             gradients more weight, and `alpha=1` returns the gradient unchanged.
-            `update(updates, state, alpha=a)` overrides it for one update. With `None`,
-            an update without that argument raises an error. Use `None` if you override
-            `alpha`, because `optax.chain` silently discards extra arguments for some
-            of its members, such as `optax.MultiSteps`.
+            With `None`, every update must pass it, as in
+            `update(updates, state, alpha=a)`. Otherwise that argument is an error.
         key: Integer seed or PRNG key for the masks.
         memory_size: Number of past gradients in the sum. `None` means 10. The default
             is not an integer because `optax.inject_hyperparams` would trace it.
@@ -73,7 +72,7 @@ def scale_by_fcgd(
         >>> _, state = tx.update(1.0, tx.init(0.0))
         >>> print(tx.update(0.0, state)[0])  # w_1 times the previous gradient.
         0.25
-        >>> print(tx.update(0.0, state, alpha=0.75)[0])
+        >>> print(scale_by_fcgd(None, perturb=False).update(0.0, state, alpha=0.75)[0])
         0.125
 
     References:
@@ -122,7 +121,8 @@ def scale_by_fcgd_ema(
     Args:
         alpha: Fractional order in (0, 1], a schedule or `None`, as in `scale_by_fcgd`.
             A schedule may continue below 0. The weights then decay more slowly than
-            `1 / lag`, their sum grows rapidly, and the 3% bound does not apply.
+            `1 / lag`, and their sum grows rapidly. For a `memory_size` above 10, the
+            error bound grows to 20% at -0.5, and a smaller alpha is treated as -0.5.
         memory_size: Number of past gradients in the history that is approximated.
             `None` means 10.
         perturb: Whether to approximate the masked history. No mask is drawn: the past
@@ -158,30 +158,30 @@ def scale_by_fcgd_ema(
     ) -> tuple[PyTree, EmaState]:
         return update_ema(updates, state, alpha, lag_count, bool(perturb), dtype)
 
-    is_single = lag_count <= _argument_validation.MAX_SINGLE_EMA_MEMORY_SIZE
+    is_single = lag_count <= MAX_SINGLE_EMA_MEMORY_SIZE
     state_type = ScaleByFcgdEmaState if is_single else ScaleByFcgdMultiEmaState
     return _wrap_with_alpha(alpha, init_state, update_state, state_type)
 
 
 def _wrap_with_alpha[State](
-    default_alpha: ScalarOrSchedule | None,
+    factory_alpha: ScalarOrSchedule | None,
     init_state: Callable[[PyTree], State],
     update_state: Callable[[PyTree, State, ArrayLike], tuple[PyTree, State]],
     state_type: type | UnionType,
 ) -> optax.GradientTransformationExtraArgs:
     """Returns a transformation that passes each update's alpha to `update_state`.
 
-    That is the `alpha` argument of `update` if there is one, and otherwise the
-    constant or the schedule `default_alpha`.
+    That is the constant or the schedule `factory_alpha`, or if that is `None`, the
+    `alpha` argument of `update`.
     """
-    if default_alpha is not None and not callable(default_alpha):
-        _argument_validation.check_alpha(default_alpha)
+    if factory_alpha is not None and not callable(factory_alpha):
+        _argument_validation.check_alpha(factory_alpha)
 
     def init_fn(params: PyTree) -> PyTree:
         # Later values are traced under jit. They are not validated in an eager run
         # either, so that both runs agree.
-        if callable(default_alpha):
-            first_alpha = default_alpha(jnp.int32(0))
+        if callable(factory_alpha):
+            first_alpha = factory_alpha(jnp.int32(0))
             _argument_validation.check_alpha(first_alpha, is_scheduled=True)
         return init_state(params)
 
@@ -194,23 +194,9 @@ def _wrap_with_alpha[State](
         **extra_args: Any,
     ) -> tuple[PyTree, PyTree]:
         check_update_arguments(updates, state, params, state_type)
-        if alpha is not None:
-            _argument_validation.check_alpha(alpha)
-        elif default_alpha is None:
-            raise ValueError(
-                "Expected update(..., alpha=value), because the transformation was "
-                "created with alpha=None; got no alpha. If you passed one, an Optax "
-                "wrapper discarded it: optax.chain does not forward extra arguments to "
-                "optax.MultiSteps or to a plain optax.GradientTransformation. Put the "
-                "chain inside the wrapper, as in optax.MultiSteps(optax.chain(clip, "
-                "tx), k), or convert a wrapper that accepts them with "
-                "optax.GradientTransformationExtraArgs(wrapper.init, wrapper.update)."
-            )
-        elif callable(default_alpha):
-            alpha = default_alpha(state.step)
-        else:
-            alpha = default_alpha
-        return update_state(updates, state, alpha)
+        source = _argument_validation.parse_alpha_source(factory_alpha, alpha)
+        step_alpha = source(state.step) if callable(source) else source
+        return update_state(updates, state, step_alpha)
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
 

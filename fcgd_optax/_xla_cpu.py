@@ -1,7 +1,7 @@
 """The ring buffer update, restructured for XLA on CPU. No other backend compiles it.
 
 The workarounds change only the order of additions. Each is required on every JAX from
-0.7.2 to 0.12.2 unless its docstring names other versions, and each has a test in
+0.11.1 to 0.12.2 unless its docstring names other versions, and each has a test in
 tests/test_workarounds.py that fails once it can be removed.
 """
 
@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from fcgd_optax import _dtypes, _jax_compat, _ring_buffer
-from fcgd_optax._jax_compat import get_varying_axes
+from fcgd_optax._array_placement import get_varying_axes
 from fcgd_optax._ring_buffer import RingBuffer, SumTerms
-from fcgd_optax._xla_devices import gather_rows, get_static_size
+from fcgd_optax._xla_devices import get_static_size
 
 # The largest number of terms that LLVM unrolls, and therefore sums with SIMD.
 _MAX_CHUNK_SIZE = 10
@@ -26,7 +26,6 @@ def write_and_sum_leaves(
     """Computes `_ring_buffer.write_and_sum` for each buffer-gradient pair."""
     # The token is always 1, but XLA cannot fold it into a constant.
     token = (newest >= 0).astype(terms.past_weights.dtype)
-    terms = terms._replace(buffer_indices=materialize_indices(terms.buffer_indices))
     results = []
     for buffer, gradient in leaves:
         leaf_terms = terms
@@ -83,21 +82,13 @@ def should_sum_before_write(
     return is_low_precision and get_varying_axes(*terms) <= buffer_axes
 
 
-def materialize_indices(indices: jax.Array) -> jax.Array:
-    """Returns `indices` unchanged, through a gather that XLA does not fuse.
-
-    Before JAX 0.9, every sum inside a loop would recompute the modular arithmetic.
-    """
-    return gather_rows(jnp.arange(len(indices) + 2, dtype=indices.dtype), indices)
-
-
 def add_dependency_on_sum(
     entry: jax.Array, weighted_sum: jax.Array, newest: jax.Array
 ) -> jax.Array:
     """Returns `entry` unchanged, with a data dependency on `weighted_sum`.
 
     The write then runs after the sum. Before JAX 0.12.2, or with more than one chunk,
-    XLA would otherwise copy the buffer for the sum to read.
+    XLA would otherwise copy the buffer for the sum to read (openxla/xla#20440).
     """
     always_true = newest >= 0
     return jnp.where(always_true, entry, weighted_sum.astype(entry.dtype))
@@ -168,8 +159,8 @@ def sum_in_chunks(
 def reduce_sum_fused(stack: jax.Array) -> jax.Array:
     """Returns `stack.sum(axis=0)` without materializing `stack`.
 
-    From JAX 0.9, a plain sum on CPU allocates `stack` in temporary memory
-    (openxla/xla#49131). Writing the reducer as `a - (-b)` keeps the reduction fused.
+    A plain sum on CPU allocates `stack` in temporary memory (openxla/xla#49131).
+    Writing the reducer as `a - (-b)` keeps the reduction fused.
     """
     return lax.reduce(stack, stack.dtype.type(0), lambda a, b: a - (-b), (0,))
 

@@ -27,8 +27,8 @@ def get_static_size(array: jax.Array) -> float:
 def make_sharded_zeros(param: jax.Array, dtype: np.dtype) -> jax.Array:
     """Returns zeros with a data dependency on `param`, which propagates its sharding.
 
-    On every supported JAX, a jitted `init` that used `zeros_like` would replicate the
-    whole history on each device of an Auto mesh.
+    A jitted `init` that used `zeros_like` would replicate the whole history on each
+    device of an Auto mesh (jax-ml/jax#16080).
     """
     return jnp.where(False, param.astype(dtype), 0)
 
@@ -36,22 +36,15 @@ def make_sharded_zeros(param: jax.Array, dtype: np.dtype) -> jax.Array:
 def gather_rows(array: jax.Array, indices: jax.Array) -> jax.Array:
     """Returns `array[indices]`, also under `vmap` and `grad` on an Explicit mesh.
 
-    From JAX 0.11, that case requires `out_sharding`. JAX 0.7.2 differentiates a gather
-    with `out_sharding` only if it is rematerialized.
+    That case requires `out_sharding`.
     """
     mesh = get_explicit_mesh(array, indices)
     sharding = None
     if mesh:
         sharding = jax.NamedSharding(mesh, jax.typeof(array).sharding.spec)
-
-    def gather(array: jax.Array, indices: jax.Array) -> jax.Array:
-        return array.at[indices].get(
-            mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=sharding
-        )
-
-    if mesh:
-        return jax.checkpoint(gather, prevent_cse=False)(array, indices)
-    return gather(array, indices)
+    return array.at[indices].get(
+        mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=sharding
+    )
 
 
 def get_explicit_mesh(*arrays: jax.Array) -> jax.sharding.AbstractMesh | None:
@@ -82,6 +75,8 @@ def _compute_cumprod_tangent(
         one = factors[0] ** 0  # Has the varying axes of `factors`, as a carry must.
         return lax.scan(multiply_factor, one, factors)[1]
 
+    if not len(factors):
+        return tangent
     return jax.jvp(scan_products, (factors,), (tangent,))[1]
 
 

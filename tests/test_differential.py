@@ -92,16 +92,6 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(("config", "platform"), cases, indirect=["platform"])
 
 
-def is_unsupported_by_jax(config):
-    """JAX 0.7 and 0.8 each fail on `vmap` of `vjp`, on one kind of mesh."""
-    version = {"Explicit": (0, 7), "shard_map": (0, 8)}.get(config.mesh)
-    return (
-        config.vmap
-        and config.derivative == "reverse"
-        and jax.__version_info__[:2] == version
-    )
-
-
 def sample_gradients(config, seed):
     """Each step's maximum is a power of two, so float8 rounds as in the reference."""
     step_count = min(config.memory_size + 3, 25)
@@ -213,8 +203,6 @@ def compute_actual(config, alpha, grads, key, direction):
 
 
 def test_random_configuration_matches_reference(config):
-    if is_unsupported_by_jax(config):
-        pytest.skip("this JAX does not support vmap of vjp on this mesh")
     runs = [
         (
             alpha,

@@ -14,6 +14,7 @@ from flax import nnx
 import fcgd_optax
 from tests.support.assertions import assert_close, raises_with_words
 from tests.support.process import ROOT
+from tests.support.runners import run_with_scan
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
@@ -23,9 +24,6 @@ def read_code_blocks(page):
 
 
 SETUP_CODE = read_code_blocks(ROOT / "docs/recipes.md")[0]
-requires_recent_flax = pytest.mark.skipif(
-    not hasattr(nnx, "as_pure"), reason="this Flax lacks nnx.as_pure"
-)
 
 
 def read_section(page_name, heading):
@@ -42,10 +40,6 @@ def read_example(page_name, heading, index=0):
 @functools.cache
 def run_code(code):
     """Executes `code` once, and returns its global variables. Do not modify them."""
-    if "pinned_host" in code and jax.__version_info__ < (0, 10):
-        pytest.skip("this JAX cannot keep a CPU's arrays in host memory")
-    if "nnx.as_pure" in code and not hasattr(nnx, "as_pure"):
-        pytest.skip("this Flax lacks nnx.as_pure")
     namespace = {"__name__": "example"}
     exec(code, namespace)
     return namespace
@@ -151,49 +145,49 @@ def test_apply_if_finite_must_enclose_the_history():
     assert jnp.isnan(sum_updates_after_one_nan(wrong_order))
 
 
-def test_alpha_reaches_the_history_through_multi_steps_and_clipping():
-    def compute_weighted_sum(tx):
-        """Returns D_t of the second update, for two microbatches per update."""
-        state, update = tx.init(jnp.zeros(())), jax.jit(tx.update)
-        for _ in range(4):
-            _, state = update(jnp.float32(5), state, alpha=0.1)
-        # Both gradients are clipped to 1, so mu = 0.9 * 0.1 * 1 + 0.1 * D_t.
-        return (optax.tree.get(state, "mu") - 0.09) / 0.1
-
-    example = run_example("recipes.md", "Gradient accumulation", index=1)
-    assert compute_weighted_sum(example["tx"]) == pytest.approx(1.45, rel=1e-5)
-
-    def make_wrong_order(alpha):
-        multi_steps = optax.MultiSteps(fcgd_optax.fcadam(1e-2, alpha=alpha), 2)
-        return optax.chain(example["clip"], multi_steps)
-
-    assert compute_weighted_sum(make_wrong_order(0.9)) == pytest.approx(1.05, rel=1e-5)
-    with raises_with_words("alpha=None", "discarded"):
-        compute_weighted_sum(make_wrong_order(None))
+def test_accumulation_recipe_forwards_alpha_and_skips_a_nan():
+    tx = run_example("recipes.md", "Gradient accumulation", index=1)["tx"]
+    state, update = tx.init(jnp.zeros(())), jax.jit(tx.update)
+    for grad in (5, 5, 5, np.nan, 5):
+        _, state = update(jnp.float32(grad), state, alpha=0.1)
+    # Both mean gradients are clipped to 1, so mu = 0.9 * 0.1 * 1 + 0.1 * D_t.
+    weighted_sum = (optax.tree.get(state, "mu") - 0.09) / 0.1
+    assert weighted_sum == pytest.approx(1.45, rel=1e-5)
 
 
-@pytest.mark.parametrize("index", [0, 1], ids=["plain", "nnx"])
-def test_switch_from_adam_continues_the_moments(index):
-    heading = "Switching from Adam during a run"
-    example = run_example("checkpoints.md", heading, index)
-    if index == 0:
-        _, (history_state, (adam_state, _)) = example["state"]
-        assert (history_state.step, adam_state.count) == (3, 6)
-        return
-    optimizer, adam = example["optimizer"], example["adam"]
-    _, (history_state, (adam_state, _)) = optimizer.opt_state
-    counts = history_state.step, adam_state.count, optimizer.step, adam.step
-    assert get_arrays(counts) == [1, 4, 4, 3]
-    # The history was empty, so D_t was the clipped gradient that it now stores.
-    expected_mu = [
-        0.9 * mu + 0.1 * past[0]
-        for mu, past in zip(
-            get_arrays(adam.opt_state[1][0].mu),
-            get_arrays(fcgd_optax.past_gradients(optimizer.opt_state)),
-            strict=True,
+def test_fine_tuning_example_continues_the_schedule_and_the_accumulation():
+    state = run_example("checkpoints.md", "Adding or removing a history")["state"]
+    _, (history, (adam, _, schedule)) = state.inner_opt_state
+    assert (state.mini_step, state.gradient_step) == (0, 3)
+    assert (history.step, adam.count, schedule.count) == (2, 3, 3)
+
+
+def test_nnx_example_continues_the_moments():
+    example = run_example("checkpoints.md", "Adding or removing a history", index=1)
+    optimizer = example["optimizer"]
+    _, (history, (adam, _)) = optimizer.opt_state
+    assert get_arrays((history.step, adam.count, optimizer.step)) == [1, 2, 2]
+
+
+def test_documented_update_sizes_after_a_switch():
+    heading = "The size of the updates after a switch"
+    rows = re.findall(
+        r"(?m)^\| \w+ \| ([\d. |]+) \|$", read_section("checkpoints.md", heading)
+    )
+    adam, grads = optax.adam(1.0), np.ones(10_000, np.float32)
+    _, state = run_with_scan(adam, grads)
+    adjusted = fcgd_optax.adjust_hyperparameters(0.1, learning_rate=1.0, b1=0.9)
+    for row, options in zip(
+        rows, ({"learning_rate": 1.0, "alpha": 0.1}, adjusted), strict=True
+    ):
+        tx = fcgd_optax.fcadam(**options, history="ema")
+        updates, _ = run_with_scan(
+            tx, grads, fcgd_optax.convert_state(state, tx.init(grads[0]))
         )
-    ]
-    assert_close(get_arrays(adam_state.mu), expected_mu)
+        expected = [float(cell) for cell in row.split("|")]
+        assert -np.asarray(updates)[[0, 49, 499, 4999]] == pytest.approx(
+            expected, abs=0.005
+        )
 
 
 def test_nnx_checkpoint_restores_the_whole_state():
@@ -203,9 +197,7 @@ def test_nnx_checkpoint_restores_the_whole_state():
     assert_close(actual, expected, tolerance=0)
 
 
-@pytest.mark.parametrize(
-    "use_nnx", [False, pytest.param(True, marks=requires_recent_flax)]
-)
+@pytest.mark.parametrize("use_nnx", [False, True])
 def test_logged_lag_is_the_lag_that_was_dropped(use_nnx):
     example = run_example("research.md", "Logging")
     tx, get_metrics = example["tx"], example["get_metrics"]
@@ -278,9 +270,7 @@ def test_reset_row_zeroes_only_that_row(history_dtype):
         ("recipes.md", "Weight decay"),
         ("recipes.md", "Order of transformations"),
         ("research.md", "Custom masks"),
-        pytest.param(
-            "research.md", "Alpha per parameter group", marks=requires_recent_flax
-        ),
+        ("research.md", "Alpha per parameter group"),
     ],
 )
 def test_transformation_gives_the_same_result_in_nnx(page_name, heading):
@@ -334,8 +324,5 @@ def test_float16_params_need_a_larger_eps(make_optimizer):
         return tx.update(zero, tx.init(zero), zero)[0]
 
     assert compute_update(eps=6.2e-5) == 0
-    if optax.__version__ == "0.2.8":
-        assert jnp.isnan(compute_update())
-    else:
-        with raises_with_words("eps=1e-08", "float16"):
-            compute_update()
+    with raises_with_words("eps=1e-08", "float16"):
+        compute_update()

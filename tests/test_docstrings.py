@@ -12,7 +12,7 @@ PUBLIC_OBJECTS = [getattr(fcgd_optax, name) for name in fcgd_optax.__all__]
 
 def get_section_entries(obj, title):
     section = re.search(rf"(?s)\n{title}:\n(.*?)(\n\n|$)", inspect.getdoc(obj))[1]
-    return re.findall(r"(?m)^ {4}(\w+): ", section)
+    return re.findall(r"(?m)^ {4}\**(\w+): ", section)
 
 
 @pytest.mark.parametrize("function", list(filter(inspect.isfunction, PUBLIC_OBJECTS)))

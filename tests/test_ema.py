@@ -109,27 +109,65 @@ def test_fit_is_within_three_percent_for_every_memory_size():
 
 @pytest.mark.parametrize("memory_size", [11, 1000])
 def test_schedule_may_continue_below_zero(memory_size):
-    schedule = optax.linear_schedule(0.7, -1, STEP_COUNT - 1)
+    schedule = optax.linear_schedule(0.7, -0.5, STEP_COUNT - 1)
     updates, _ = run_with_scan(
         scale_by_fcgd_ema(schedule, memory_size=memory_size), GRADS
     )
-    alphas = np.linspace(0.7, -1, STEP_COUNT)
+    alphas = np.linspace(0.7, -0.5, STEP_COUNT)
     assert_close(updates, reference.compute_ema_sums(GRADS, alphas, memory_size))
 
 
 def test_gain_below_zero_is_that_of_the_exact_history():
-    tx = scale_by_fcgd_ema(lambda step: -jnp.sign(step), memory_size=100, perturb=False)
+    tx = scale_by_fcgd_ema(
+        lambda step: -jnp.sign(step) / 2, memory_size=100, perturb=False
+    )
     updates, _ = run_with_scan(tx, np.ones(1000, np.float32))
-    assert updates[-1] == pytest.approx(101, 1e-4)  # At alpha = -1, every weight is 1.
+    assert updates[-1] == pytest.approx(
+        reference.compute_weights(-0.5, 100).sum(), 1e-4
+    )
 
 
-def test_cost_of_update_does_not_grow_with_memory_size():
-    def count_flops(memory_size):
+@pytest.mark.parametrize(
+    ("memory_size", "effective_alpha"), [(10, -1), (11, -0.5), (1000, -0.5)]
+)
+def test_several_emas_treat_a_lower_alpha_as_the_limit(memory_size, effective_alpha):
+    tx = scale_by_fcgd_ema(lambda step: -jnp.sign(step), memory_size=memory_size)
+    grads = np.ones(STEP_COUNT, np.float32)
+    updates, _ = run_with_scan(tx, grads)
+    alphas = effective_alpha * np.sign(np.arange(STEP_COUNT))
+    assert_close(updates, reference.compute_ema_sums(grads, alphas, memory_size))
+    assert updates.min() > 0.99
+
+
+def test_fit_is_within_twenty_percent_at_the_lower_limit_of_alpha():
+    for memory_size in [*range(11, 121), 300, 1000, 1001, 10_000, 100_000, 10**6]:
+        steps = np.unique(np.geomspace(1, 5 * memory_size, 500).astype(int))
+        decays = 1 - _ema_coefficients.compute_fixed_rates(memory_size)
+        polynomials = _ema_coefficients.fit_polynomials(memory_size)
+        coefficients = polynomials @ 1.5 ** np.arange(1, polynomials.shape[1] + 1)
+        actual = 1 + (1 - decays ** steps[:, None]) @ coefficients
+        expected = reference.compute_weights(-0.5, memory_size).cumsum()
+        np.testing.assert_allclose(actual, expected[steps.clip(max=memory_size)], 0.2)
+
+
+def test_cost_of_update_grows_only_with_the_number_of_emas():
+    def count_flops_per_ema(memory_size):
         tx = scale_by_fcgd_ema(None, memory_size=memory_size)
-        update = jax.jit(tx.update).lower(1.0, tx.init(1.0), alpha=0.5)
-        return update.compile().cost_analysis()["flops"]
+        state = tx.init(1.0)
+        update = jax.jit(tx.update).lower(1.0, state, alpha=0.5).compile()
+        return update.cost_analysis()["flops"] / len(jax.tree.leaves(state.averages))
 
-    assert 0 < count_flops(10_001) == count_flops(100_000) < 2000
+    assert 0 < count_flops_per_ema(100_000) <= count_flops_per_ema(11)
+
+
+@pytest.mark.parametrize("make_transform", [scale_by_fcgd, scale_by_fcgd_ema])
+@pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd])
+def test_derivative_with_respect_to_alpha_for_one_lag(differentiate, make_transform):
+    def compute_second_update(alpha):
+        tx = make_transform(alpha, memory_size=1, perturb=False)
+        return tx.update(1.0, tx.update(1.0, tx.init(0.0))[1])[0]
+
+    assert differentiate(compute_second_update)(0.5) == pytest.approx(-0.5)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +202,7 @@ def test_16_bit_accumulator_is_rejected_above_ten_lags(dtype):
 
 def test_state_of_another_memory_size_is_rejected():
     tx = scale_by_fcgd_ema(memory_size=1000)
-    with raises_with_words("memory_size is 1000", "memory_size=200", "tx.init(params)"):
+    with raises_with_words("memory_size is 1000", "memory_size=200", "convert_state"):
         tx.update(1.0, scale_by_fcgd_ema(memory_size=200).init(1.0))
     with raises_with_words("ScaleByFcgdMultiEmaState", "got ScaleByFcgdEmaState"):
         tx.update(1.0, scale_by_fcgd_ema().init(1.0))

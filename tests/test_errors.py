@@ -7,6 +7,7 @@ import optax
 import pytest
 
 from fcgd_optax import (
+    convert_state,
     expected_gain,
     fcadam,
     fcadamw,
@@ -111,6 +112,39 @@ def test_state_with_another_memory_size_is_rejected():
 def test_state_of_another_optimizer_is_rejected(variant):
     with raises_with_words("state", "ScaleByAdamState", "init"):
         variant.make_adam(0.1).update(1.0, optax.adam(0.1).init(1.0))
+
+
+@pytest.mark.parametrize("history", ["exact", "ema"])
+@pytest.mark.parametrize(
+    ("factory", "base"),
+    [(fcgd, optax.sgd), (fcadam, optax.adam), (fcadamw, optax.adamw)],
+)
+def test_error_for_state_of_base_optimizer_has_a_working_remedy(factory, base, history):
+    tx, state = factory(0.1, history=history), base(0.1).init(1.0)
+    with raises_with_words("convert_state(opt_state, like=tx.init(params))"):
+        tx.update(1.0, state, 1.0)
+    update, _ = tx.update(1.0, convert_state(state, like=tx.init(1.0)), 1.0)
+    assert update == pytest.approx(base(0.1).update(1.0, state, 1.0)[0])
+
+
+def test_error_for_state_of_emas_has_a_working_remedy():
+    tx, ema_tx = fcadam(0.1), EMA.make_adam(0.1)
+    _, state = ema_tx.update(1.0, ema_tx.init(1.0))
+    with raises_with_words("cannot be recovered", "convert_state twice"):
+        tx.update(1.0, state)
+    state = convert_state(convert_state(state, optax.adam(0.1).init(1.0)), tx.init(1.0))
+    assert optax.tree.get(tx.update(1.0, state)[1], "count") == 2
+
+
+def test_error_for_injected_memory_size_names_a_wrapper_function():
+    def init_as_a_trainer(factory, **options):
+        return optax.inject_hyperparams(factory)(learning_rate=0.1, **options).init(1.0)
+
+    options = {"history": "ema", "memory_size": 1000}
+    with raises_with_words("static_args", "wrapper function", "lambda learning_rate"):
+        init_as_a_trainer(fcadam, **options)
+    state = init_as_a_trainer(lambda learning_rate: fcadam(learning_rate, **options))
+    assert list(state.inner_state[0].averages) == ["memory_size_1000"]
 
 
 def test_real_history_dtype_is_rejected_for_complex_params():
@@ -246,7 +280,7 @@ def test_misordered_arguments_are_rejected(grads, tx, maybe_jit):
 @parametrize_variants(EXACT, EMA, MULTI_EMA)
 @pytest.mark.parametrize("value", [0.5, jnp.float32(0.5)], ids=["float", "array"])
 def test_error_for_per_layer_alpha_names_partition(variant, value):
-    alphas, tx = {"w": value, "b": value}, variant.make_transform()
+    alphas, tx = {"w": value, "b": value}, variant.make_transform(None)
     with raises_with_words("alpha", "'w'", "optax.partition") as from_factory:
         variant.make_transform(alphas)
     with raises_with_words("alpha", "'w'", "optax.partition") as from_update:

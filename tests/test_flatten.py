@@ -1,7 +1,5 @@
 """`optax.flatten` around the optimizers, as the manual uses it for small leaves."""
 
-from importlib.metadata import version
-
 import jax
 import numpy as np
 import optax
@@ -55,9 +53,6 @@ def test_flattening_preserves_updates(variant, flatten):
 
 @parametrize_recipes
 def test_flattening_preserves_nnx_training(flatten):
-    if flatten is flatten_small_leaves and version("flax") == "0.11.2":
-        pytest.skip("this Flax's nnx.Optimizer does not support optax.partition")
-
     def train_model(tx):
         model = nnx.Linear(4, 8, rngs=nnx.Rngs(0))
         optimizer = nnx.Optimizer(model, clip_before(tx), wrt=nnx.Param)

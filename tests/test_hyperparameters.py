@@ -55,6 +55,35 @@ def test_sgd_step_on_constant_gradient_is_preserved(factory, momentum, memory_si
     assert updates[-1] == pytest.approx(-0.1 / (1 - (momentum or 0)), 1e-4)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"b2": 0.95},
+        {"eps": 1e-6},
+        {"eps_root": 1e-9},
+        {"weight_decay": 0.1},
+        {"mask": True},
+    ],
+    ids=str,
+)
+def test_default_b1_is_converted_if_an_argument_implies_adam(options):
+    gain = 1 + 0.9 * reference.compute_weights(0.5)[1:].sum()
+    expected = options | {"alpha": 0.5, "learning_rate": 1e-3 / gain, "b1": 0.9 / gain}
+    if options.keys() & {"weight_decay", "mask"}:
+        expected["weight_decay"] = gain * options.get("weight_decay", 1e-4)
+    actual = adjust_hyperparameters(0.5, learning_rate=1e-3, **options)
+    assert actual == pytest.approx(expected, 1e-5)
+    assert fcadamw(**actual).init(1.0)[0].step == 0
+
+
+def test_other_options_pass_through_and_perturb_affects_the_gain():
+    others = {"nesterov": True, "history": "ema", "perturb": False}
+    options = adjust_hyperparameters(0.2, learning_rate=0.1, momentum=0.9, **others)
+    assert options.items() > others.items()
+    updates, _ = run_with_scan(fcsgd(**options), np.ones(1000))
+    assert updates[-1] == pytest.approx(-1, 1e-4)
+
+
 def test_alpha_one_changes_nothing():
     tuned = {"learning_rate": 0.1, "momentum": 0.9}
     assert adjust_hyperparameters(1, **tuned) == {"alpha": 1, **tuned}
@@ -89,6 +118,7 @@ def test_concrete_arguments_under_jit_do_not_promote_bfloat16_state():
         ({"weight_decay": [0.1]}, ["weight_decay", "got [0.1]"]),
         ({"memory_size": 0}, ["memory_size", "got 0"]),
         ({"momentum": 0.9, "b1": 0.8}, ["momentum=0.9", "b1=0.8", "one base"]),
+        ({"momentum": 0.9, "b2": 0.8}, ["momentum=0.9", "b2=0.8", "one base"]),
         ({"momentum": 0.9, "weight_decay": 0.1}, ["weight_decay=0.1", "one base"]),
     ],
 )

@@ -5,7 +5,6 @@ import tomllib
 
 import jax
 import numpy as np
-import pytest
 
 from fcgd_optax import _jax_compat
 from tests.support.process import ROOT
@@ -23,11 +22,10 @@ def test_no_definition_is_past_its_removal_version():
     assert parse_version(minimum) < min(map(parse_version, removal_versions))
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="pmap is not a shard_map")
 def test_pmap_is_a_shard_map_that_does_not_track_varying_axes():
     def assert_untracked(array):
         assert jax.sharding.get_abstract_mesh().manual_axes
-        assert not _jax_compat.get_varying_axes(array)
+        assert not jax.typeof(array).manual_axis_type.varying
         assert _jax_compat.is_inside_pmap()
         return array
 

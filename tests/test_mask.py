@@ -138,6 +138,16 @@ def test_drop_one_lag_is_uniform_over_seeds(make_key):
     assert chisquare((~masks).sum(axis=0)).pvalue > 1e-3
 
 
+def test_drop_one_lag_is_uniform_over_folded_64_bit_seeds(configure_jax):
+    configure_jax(jax_enable_x64=True)
+
+    def draw_mask(seed):
+        return drop_one_lag(jax.random.fold_in(jax.random.key(seed), 0), 10)
+
+    masks = np.asarray(jax.jit(jax.vmap(draw_mask))(2**32 + np.arange(1000)))
+    assert chisquare((~masks).sum(axis=0)).pvalue > 1e-3
+
+
 def test_lag_mask_that_calls_drop_one_lag_gets_the_documented_masks():
     tx = scale_by_history(
         np.ones(11), lag_mask=lambda key, size: drop_one_lag(key, size), key=7

@@ -92,10 +92,10 @@ def test_init_and_update_allocate_one_shard_per_device(variant, axis_type):
     )
     param = jax.device_put(np.ones((512, 512), np.float32), sharding)
     shard = param.nbytes / 4
-    init = (
-        jax.jit(variant.make_transform().init).lower(param).compile().memory_analysis()
-    )
-    assert init.output_size_in_bytes + init.temp_size_in_bytes < 12 * shard
+    init_transform = variant.make_transform().init
+    init = jax.jit(init_transform).lower(param).compile().memory_analysis()
+    state_bytes = count_bytes(jax.eval_shape(init_transform, param))
+    assert init.output_size_in_bytes + init.temp_size_in_bytes < state_bytes / 4 + shard
     step = (
         jax.jit(tx.update, donate_argnums=(0, 1)).lower(param, tx.init(param)).compile()
     )

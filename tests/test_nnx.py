@@ -1,7 +1,5 @@
 """Flax NNX: training, and its sharding metadata."""
 
-import contextlib
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -108,9 +106,6 @@ def test_boxed_state_works_without_nnx_optimizer(variant):
 
 
 @parametrize_variants(EXACT, EMA, MULTI_EMA)
-@pytest.mark.skipif(
-    not hasattr(nnx, "as_pure"), reason="this Flax lacks optimizer_sharding"
-)
 @pytest.mark.parametrize(
     "kind", [tuple, lambda n: P(*n), lambda n: NamedSharding(make_mesh(), P(*n))]
 )
@@ -127,7 +122,6 @@ def test_optimizer_sharding_metadata_applies_to_state(variant, kind):
     assert model.kernel.optimizer_sharding == names["optimizer_sharding"]
 
 
-@pytest.mark.skipif(not hasattr(nnx, "as_pure"), reason="this Flax takes only names")
 @pytest.mark.parametrize("with_layout", [False, True])
 def test_buffer_axis_preserves_memory_kind_and_layout(with_layout):
     from jax.experimental.layout import Format, Layout
@@ -158,19 +152,14 @@ def test_state_has_partitioning_of_bridged_model(variant):
     )
 
 
-requires_var_defaults = pytest.mark.skipif(
-    not hasattr(nnx, "var_defaults"), reason="this Flax has one kind of variable"
-)
-
-
 @pytest.mark.parametrize("dtypes", [(None, "float8"), ("float8", None)], ids=str)
 @pytest.mark.parametrize(
     "kind",
     [
-        {},
-        pytest.param({"ref": True}, marks=requires_var_defaults),
-        pytest.param({"hijax": True}, marks=requires_var_defaults),
-        pytest.param({"ref": True, "hijax": True}, marks=requires_var_defaults),
+        {"ref": False},
+        {"ref": True},
+        {"hijax": True},
+        {"ref": True, "hijax": True},
     ],
     ids=str,
 )
@@ -188,7 +177,7 @@ def test_state_utilities_support_each_variable_type(kind, dtypes):
 
     tx = fcadam(0.1, history_dtype=dtypes[0])
     new_tx = fcadam(0.1, memory_size=3, history_dtype=dtypes[1])
-    with nnx.var_defaults(**kind) if kind else contextlib.nullcontext():
+    with nnx.var_defaults(**kind):
         model = make_constant_model(0)
         old, new = (nnx.Optimizer(model, x, wrt=nnx.Param) for x in (tx, new_tx))
         old.update(model, make_constant_model(1))
@@ -218,7 +207,7 @@ def test_state_shardings_match_state_of_variables(variant):
 @parametrize_variants(EXACT, EMA, MULTI_EMA)
 def test_optimizer_update_passes_alpha(variant):
     model = nnx.Linear(4, 8, use_bias=False, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, variant.make_sgd(1.0), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, variant.make_sgd(1.0, None), wrt=nnx.Param)
     start, alphas = np.array(model.kernel[...]), np.linspace(0.1, 1, len(KERNEL_GRADS))
 
     @nnx.jit
@@ -253,17 +242,14 @@ def test_state_utilities_reject_nnx_state_with_a_working_remedy():
 @pytest.mark.parametrize(
     "variable_options",
     [
-        {},
-        pytest.param({"ref": True}, marks=requires_var_defaults),
-        pytest.param({"hijax": True}, marks=requires_var_defaults),
+        {"ref": False},
+        {"ref": True},
+        {"hijax": True},
     ],
     ids=str,
 )
 def test_optimizer_converts_to_emas_but_not_back(variable_options, variant):
-    context = contextlib.nullcontext()
-    if variable_options:
-        context = nnx.var_defaults(**variable_options)
-    with context:
+    with nnx.var_defaults(**variable_options):
         model, grads = (nnx.Linear(4, 4, rngs=nnx.Rngs(seed)) for seed in (0, 1))
         exact, from_start, ema = (
             nnx.Optimizer(model, tx, wrt=nnx.Param)
@@ -285,3 +271,16 @@ def test_optimizer_converts_to_emas_but_not_back(variable_options, variant):
         assert whole.step[...] == 2
         with raises_with_words("opt_state", "cannot be recovered"):
             convert_state(ema.opt_state, like=exact.opt_state)
+
+
+def test_state_of_another_memory_size_is_rejected_after_nnx_update():
+    model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    optimizer, saved = (
+        nnx.Optimizer(model, fcadam(0.1, history="ema", memory_size=n), wrt=nnx.Param)
+        for n in (1000, 200)
+    )
+    nnx.update(optimizer, nnx.state(saved))
+    with raises_with_words("one memory_size", "memory_size_200", "nnx.update"):
+        optimizer.update(model, nnx.state(model))
+    with raises_with_words("one memory_size", "memory_size_200"):
+        convert_state(optimizer, like=saved)

@@ -354,7 +354,6 @@ def test_init_uses_memory_kind_of_params(variant, axis_type):
 
 
 @parametrize_variants(EXACT, BFLOAT16, FLOAT8, CHUNKED, EMA, MULTI_EMA)
-@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="unsupported, also by Adam")
 @parametrize_axis_types
 @parametrize_jit
 def test_state_stays_in_host_memory(variant, axis_type, maybe_jit):
@@ -377,7 +376,6 @@ def test_state_stays_in_host_memory(variant, axis_type, maybe_jit):
 
 
 @parametrize_variants(EXACT, EMA, MULTI_EMA)
-@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="no reduced arrays")
 @parametrize_jit
 def test_state_has_same_reduced_axes_as_momentum(variant, maybe_jit):
     tx, spec = (

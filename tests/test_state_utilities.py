@@ -156,11 +156,7 @@ def test_incompatible_states_are_rejected():
     fcgd_state, adam = fcadam(0.1).init(PARAMS), optax.adam(0.1).init(PARAMS)
     with raises_with_words("opt_state", "no history", "tuple"):
         past_gradients(adam)
-    with raises_with_words("opt_state", "no history"):
-        convert_state(adam, fcgd_state)
-    with raises_with_words("like", "no history"):
-        convert_state(fcgd_state, adam)
-    with raises_with_words("like", "['a']", "same chain"):
+    with raises_with_words("opt_state[1][0]", "ScaleByAdamState", "PartitionState"):
         convert_state(fcgd_state, make_partitioned_tx().init(PARAMS))
     with raises_with_words("like", "['w']", "(3,)", "(4, 8)", "new_tx.init(params)"):
         convert_state(fcgd_state, fcadam(0.1).init(PARAMS | {"w": np.ones(3)}))
@@ -482,6 +478,26 @@ def test_conversion_to_emas_rejects_other_params_and_ranges():
     like = EMA.with_storage_dtype("float16").make_transform().init(np.ones(2))
     with raises_with_words("like", "float16", "overflow"):
         convert_state(state, like)
+
+
+@parametrize_variants(EMA, MULTI_EMA)
+def test_conversion_between_emas_rejects_other_shapes(variant):
+    state, like = (variant.make_transform().init(np.ones(size)) for size in (4, 7))
+    with raises_with_words("like", "(7,)", "(4,)", "same params"):
+        convert_state(state, like)
+
+
+@parametrize_jit
+@pytest.mark.parametrize(
+    "dtypes", [("bfloat16", "float32"), ("float32", "bfloat16")], ids=str
+)
+def test_conversion_between_emas_takes_the_dtype_of_like(dtypes, maybe_jit):
+    tx, new_tx = (EMA.with_storage_dtype(dtype).make_transform() for dtype in dtypes)
+    _, state = run_eagerly(tx, GRADS["w"])
+    converted = maybe_jit(convert_state)(state, new_tx.init(PARAMS["w"]))
+    expected = np.asarray(state.average).astype(dtypes[1])
+    np.testing.assert_array_equal(converted.average, expected, strict=True)
+    assert converted.step == STEP_COUNT
 
 
 def test_conversion_preserves_emas_beside_a_history():

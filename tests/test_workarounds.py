@@ -29,6 +29,7 @@ from fcgd_optax import (
     _ring_buffer,
     _xla_cpu,
     _xla_devices,
+    _xla_ema,
     _xla_gpu,
     fcadam,
     fcgd,
@@ -85,6 +86,7 @@ class Workaround(NamedTuple):
     params: object = LEAF
     batch_size: int | None = None
     is_required: bool = True
+    module: object = _xla_cpu
 
     def is_within_limit(self):
         actual = measure_temporary_bytes(
@@ -103,13 +105,7 @@ def sum_in_one_chunk(buffer, grad, terms):
 WORKAROUNDS = [
     Workaround("serialize_leaf_kernels", lambda *args: args, fcadam(0.1), 0.25, LEAVES),
     Workaround("sum_in_chunks", sum_in_one_chunk, fcgd(0.1, memory_size=40), 2.01),
-    Workaround(
-        "reduce_sum_fused",
-        lambda x: x.sum(0),
-        fcgd(0.1),
-        0.01,
-        is_required=JAX_VERSION >= (0, 9),
-    ),
+    Workaround("reduce_sum_fused", lambda x: x.sum(0), fcgd(0.1), 0.01),
     Workaround("reduce_max_fused", jnp.max, fcgd(0.1, **FLOAT8_OPTIONS), 0.5, LEAVES),
     Workaround(
         "should_sum_before_write",
@@ -140,6 +136,13 @@ WORKAROUNDS = [
         batch_size=4,
         is_required=JAX_VERSION < (0, 11, 2),
     ),
+    Workaround(
+        "should_sum_new_averages",
+        lambda *_: False,
+        fcadam(0.1, history="ema", memory_size=1000),
+        0.01,
+        module=_xla_ema,
+    ),
 ]
 parametrize_workarounds = pytest.mark.parametrize(
     "workaround", WORKAROUNDS, ids=lambda x: x.name
@@ -158,8 +161,8 @@ def test_temporary_memory_exceeds_limit_without_workaround(
 ):
     assert workaround.is_within_limit()
     if not workaround.is_required:
-        pytest.skip("required only on other JAX")
-    replace_attribute(workaround.name, workaround.plain)
+        pytest.skip("required only before this version of JAX")
+    replace_attribute(workaround.name, workaround.plain, workaround.module)
     assert not workaround.is_within_limit()
 
 
@@ -178,7 +181,6 @@ def test_zeros_like_does_not_propagate_sharding(replace_attribute):
 
 
 @pytest.mark.still_needed
-@pytest.mark.skipif(JAX_VERSION < (0, 11), reason="required only on later JAX")
 def test_plain_indexing_fails_under_vmap_on_an_explicit_mesh():
     with jax.set_mesh(make_mesh("Explicit")):
         lags = jax.device_put(np.int32([[0], [3]]), P("x"))
@@ -209,7 +211,8 @@ sys.exit(pytest.main(["-n0", "tests/test_sharding.py", "-k", selection]))
     assert get_exit_code("jax.numpy") == -signal.SIGSEGV
 
 
-def has_index_arithmetic_in_loop_sums():
+def test_loop_computes_buffer_indices_once():
+    """LLVM does not vectorize a float8 sum that contains the modular arithmetic."""
     tx, leaves = fcadam(0.1, **FLOAT8_OPTIONS), LEAVES[:4]
 
     def run_scan(state, grads):
@@ -223,19 +226,7 @@ def has_index_arithmetic_in_loop_sums():
     kernels = program.as_text().split("\n\n")
     sums = [text for text in kernels if re.search(r"u8\[9,\S* gather\(", text)]
     assert sums
-    return any(" remainder(" in text for text in sums)
-
-
-def test_loop_computes_buffer_indices_once():
-    # LLVM does not vectorize a float8 sum that contains the modular arithmetic.
-    assert not has_index_arithmetic_in_loop_sums()
-
-
-@pytest.mark.still_needed
-@pytest.mark.skipif(JAX_VERSION >= (0, 9), reason="required only on earlier JAX")
-def test_loop_recomputes_buffer_indices_without_workaround(replace_attribute):
-    replace_attribute("materialize_indices", lambda indices: indices)
-    assert has_index_arithmetic_in_loop_sums()
+    assert not any(" remainder(" in text for text in sums)
 
 
 def test_fcadam_reads_ring_buffer_once():

@@ -13,9 +13,9 @@ from tests.support.variants import EXACT, FLOAT8
 
 def select_cases(items, combinations):
     """Returns the collected pytest `items` that should run."""
-    items = [item for item in items if not is_redundant_cuda_case(item)]
     if combinations == "all":
         return items
+    items = [item for item in items if not is_redundant_cuda_case(item)]
     selected = []
     for _, group in itertools.groupby(items, lambda item: item.nodeid.split("[")[0]):
         cases = list(group)
