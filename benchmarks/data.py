@@ -3,7 +3,7 @@
 import hashlib
 import io
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -35,7 +35,7 @@ class Data(NamedTuple):
 
 
 class DataError(Exception):
-    """A data file is missing or altered."""
+    """A data file is missing or altered, or a dataset is not a `Data`."""
 
 
 class Download(NamedTuple):
@@ -152,6 +152,23 @@ def make_burgers_data() -> Data:
     return split_in_order(
         np.float32(points), np.float32(-np.sin(np.pi * points[:, 1])), 0.6, 0.8
     )
+
+
+def canonicalize_data(data: Data) -> Data:
+    """Returns `data` with each split, which may be any pair, as a `Split` of arrays."""
+    if not isinstance(data, Data):
+        raise DataError(
+            f"dataset must return a benchmarks.data.Data; got {type(data)}."
+        )
+    splits: dict[str, Any] = {}
+    for name, split in zip(Data._fields, data[:3], strict=False):
+        if not isinstance(split, tuple | list) or len(split) != 2:
+            raise DataError(
+                f"The {name} split must be a pair of inputs and targets; got "
+                f"{type(split)}. Pass benchmarks.data.Split(x, y)."
+            )
+        splits[name] = Split(*map(np.asarray, split))
+    return data._replace(**splits)
 
 
 def split_in_order(x: Array, y: Array, *fractions: float) -> Data:

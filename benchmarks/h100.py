@@ -22,7 +22,6 @@ from tqdm import tqdm
 
 from benchmarks.common import cli, timing
 from benchmarks.common.formatting import Rows, format_table, round_significant
-from benchmarks.common.memory import count_elements
 from benchmarks.common.paths import RESULTS_DIRECTORY
 from benchmarks.speed import configs
 from benchmarks.speed.cases import make_gpt2_leaves
@@ -194,7 +193,7 @@ def compile_program(program: Program, layer_count: int) -> ProgramStatistics:
     hlo, memory = compiled.as_text() or "", get_memory_usage(compiled)
     computations = hlo.split("\n\n")
     buffer_length = (program.optimizer.memory_size or 10) + 1
-    param_count = count_elements(params)
+    param_count = optax.tree.size(params)
     return ProgramStatistics(
         kernel_count=hlo.count(" fusion("),
         branch_count=hlo.count(" conditional("),

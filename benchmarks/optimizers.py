@@ -49,10 +49,10 @@ class Optimizer(NamedTuple):
 
 
 ALPHA = {"alpha": Range(0, 1, "linear")}
-MOMENTUM = {"momentum": Range(0, 0.99, "decay", usual=0.9)}
+MOMENTUM = {"momentum": Range(0, 0.99, "decay", default=0.9)}
 BETAS = {
-    "b1": Range(0, 0.99, "decay", usual=0.9),
-    "b2": Range(0.8, 0.9999, "decay", usual=0.999),
+    "b1": Range(0, 0.99, "decay", default=0.9),
+    "b2": Range(0.8, 0.9999, "decay", default=0.999),
 }
 
 
@@ -98,6 +98,40 @@ def _make_scheduled_fcadam(
         history="ema",
         memory_size=LONG_MEMORY_SIZE,
         **hyperparameters,
+    )
+
+
+def _make_falling_alpha(step_count: int) -> optax.Schedule:
+    return optax.linear_schedule(0.15, -0.5, step_count)
+
+
+def _make_falling_alpha_fcadam(
+    seed: ArrayLike, step_count: int, learning_rate: optax.Schedule
+) -> optax.GradientTransformation:
+    return fcgd_optax.fcadam(
+        learning_rate,
+        alpha=_make_falling_alpha(step_count),
+        b1=0.0,
+        history="ema",
+        memory_size=LONG_MEMORY_SIZE,
+    )
+
+
+def _make_history_after_adam(
+    seed: ArrayLike, step_count: int, learning_rate: optax.Schedule
+) -> optax.GradientTransformation:
+    alpha = _make_falling_alpha(step_count)
+    return optax.chain(
+        optax.scale_by_adam(b1=0.0, b2=0.99),
+        fcgd_optax.scale_by_fcgd_ema(alpha, memory_size=LONG_MEMORY_SIZE),
+        optax.scale_by_learning_rate(learning_rate),
+    )
+
+
+def _specify_long_run_candidate(make: Factory, label: str) -> Optimizer:
+    """Returns an optimizer that searches only a learning rate, near Adam's / 5."""
+    return Optimizer(
+        make, {}, "Adam", gain=lambda _: 5.0, takes_step_count=True, label=label
     )
 
 
@@ -168,6 +202,35 @@ OPTIMIZERS: Mapping[str, Optimizer] = {
     ),
     "Muon": _specify_adam_variant(
         baselines.make_muon, {"adam_learning_rate_ratio": Range(0.1, 10)}
+    ),
+    # The baselines and the candidates of the comparison on long runs.
+    "Adam default betas": Optimizer(
+        _ignore_seed(optax.adam),
+        {},
+        "Adam default betas",
+        label="Adam, default b1 and b2",
+    ),
+    "NAdam shaped": _specify_adam_variant(
+        _ignore_seed(optax.nadamw),
+        {"warmup_fraction": Range(0.002, 0.5), "decay_exponent": Range(0.25, 4)},
+        label="NAdam, tuned schedule",
+    ),
+    "AdEMAMix paper": _specify_adam_variant(
+        baselines.make_paper_ademamix,
+        {"b3": Range(0.99, 0.9999, "decay"), "slow_ema_weight": Range(1, 100)},
+        label="AdEMAMix, paper's warmup",
+        takes_step_count=True,
+    )._replace(gain=lambda values: (1 + values["slow_ema_weight"]) ** 0.5),
+    "Muon hidden": _specify_adam_variant(
+        functools.partial(baselines.make_muon, is_hidden_only=True),
+        {"adam_learning_rate_ratio": Range(0.1, 10)},
+        label="Muon, hidden layers only",
+    ),
+    "FCAdam falling alpha": _specify_long_run_candidate(
+        _make_falling_alpha_fcadam, "1,000 lags before Adam"
+    ),
+    "History after Adam": _specify_long_run_candidate(
+        _make_history_after_adam, "1,000 lags after Adam"
     ),
     # The library's optimizers, with each variant of the gradient history.
     "FCGD": _specify_fcgd(),

@@ -12,14 +12,14 @@ class Range(NamedTuple):
         low: The lower bound.
         high: The upper bound.
         scale: `"linear"`, `"log"`, or `"decay"`, which is logarithmic in `1 - value`.
-        usual: The default value, used during the base optimizer's learning-rate sweep.
+        default: The value that is used during the base optimizer's learning-rate sweep.
             `None` means the midpoint on `scale`.
     """
 
     low: float
     high: float
     scale: Literal["linear", "log", "decay"] = "log"
-    usual: float | None = None
+    default: float | None = None
 
     def interpolate(self, quantile: float) -> float:
         """Maps [0, 1] onto the range: increasing on a log scale, else decreasing."""
@@ -30,8 +30,8 @@ class Range(NamedTuple):
         return self.low * (self.high / self.low) ** quantile
 
     def get_default(self) -> float:
-        """Returns `usual`, or the midpoint if that is `None`."""
-        return self.interpolate(0.5) if self.usual is None else self.usual
+        """Returns `default`, or the midpoint if that is `None`."""
+        return self.interpolate(0.5) if self.default is None else self.default
 
     def expand(self, at_start: bool, at_end: bool) -> "Range":
         """Extends the bounds at quantile 0 (`at_start`) and 1 (`at_end`) tenfold.

@@ -10,13 +10,20 @@ from benchmarks.common.formatting import format_table
 from benchmarks.common.paths import ROOT
 from benchmarks.convergence import tables as convergence
 from benchmarks.speed import tables as speed
+from benchmarks.study import long_run_tables
 from benchmarks.study import tables as study
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-TABLES = {**speed.TABLES, **convergence.TABLES, **study.TABLES}
+TABLES = {
+    **speed.TABLES,
+    **convergence.TABLES,
+    **study.TABLES,
+    **long_run_tables.TABLES,
+}
 FIGURES: dict[str, Callable[[], Figure]] = {
     "final-loss": study.draw_forest_plot,
     "convergence": convergence.draw_figure,
+    "long-runs": long_run_tables.draw_figure,
     "speed": speed.draw_figure,
 }
 

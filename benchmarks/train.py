@@ -20,7 +20,7 @@ from benchmarks.convergence.time_to_target import (
     train_to_target,
 )
 from benchmarks.data import Data
-from benchmarks.linen import Variables
+from benchmarks.model_interface import Variables
 from benchmarks.optimizers import FIXED_ALPHAS, OPTIMIZERS, Hyperparameters, get_label
 from benchmarks.tuning.results import Runs, Stage
 from benchmarks.workloads import WORKLOADS
@@ -46,8 +46,8 @@ def select_optimizers(tuned: Runs) -> list[str]:
     """Returns each base optimizer and its candidate. FCGD has its best fixed alpha."""
 
     def get_selection_cost(name: str) -> float:
-        reruns = tuned.select(stage=Stage.RERUN, optimizer=name)
-        return reruns.get_log_costs(tuned.schema.selection_cost).mean().min()
+        finalist_runs = tuned.select(stage=Stage.SELECTION, optimizer=name)
+        return finalist_runs.get_log_costs(tuned.schema.selection_cost).mean().min()
 
     fcgd = min((f"FCGD {alpha}" for alpha in FIXED_ALPHAS), key=get_selection_cost)
     return ["SGD", fcgd, "Momentum", "FCSGD", "Adam", "FCAdam"]

@@ -1,6 +1,6 @@
 """The training loop of all benchmarks. It is pure, so it can be jitted and vmapped."""
 
-import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from benchmarks import linen
-from benchmarks.common.memory import count_elements, count_state_bytes
+from benchmarks.common.memory import count_state_bytes
 from benchmarks.data import Data, Split
-from benchmarks.linen import Variables
+from benchmarks.model_interface import PyTree, Variables
+from benchmarks.models import Network
 from benchmarks.optimizers import Hyperparameters, Optimizer
 from benchmarks.workloads import Workload
 
@@ -31,7 +31,40 @@ type TrainingStep = Callable[[TrainingState, jax.Array], tuple[TrainingState, No
 def init_model(workload: Workload, data: Data, seed: ArrayLike) -> Variables:
     """Returns the initial variables, which are the same for every optimizer."""
     model_key, _ = _derive_keys(seed)
-    return linen.init_variables(workload.model, model_key, data.train.x[:1])
+    return Variables(
+        *workload.get_model().init(model_key, jnp.asarray(data.train.x[:1]))
+    )
+
+
+def compute_training_loss(
+    workload: Workload, variables: Variables, batch: Split, key: jax.Array
+) -> tuple[jax.Array, PyTree]:
+    """Returns the loss in training mode, and the model's updated state."""
+    model, (params, state) = workload.get_model(), variables
+    call_indices = itertools.count()
+
+    def apply_network(inputs: jax.Array) -> jax.Array:
+        nonlocal state  # A loss may call the network more than once.
+        call_key = jax.random.fold_in(key, next(call_indices))
+        outputs, state = model.apply(params, state, call_key, inputs, True)
+        return outputs
+
+    loss = workload.loss(apply_network, batch)
+    return loss, state
+
+
+def make_evaluation_network(workload: Workload, variables: Variables) -> Network:
+    """Returns the function from inputs to outputs in evaluation mode."""
+    model = workload.get_model()
+    key = jax.random.key(0)  # For models that also sample in evaluation mode.
+    return lambda inputs: model.apply(*variables, key, inputs, False)[0]
+
+
+def compute_evaluation_loss(
+    workload: Workload, variables: Variables, split: Split
+) -> jax.Array:
+    """Returns the loss in evaluation mode."""
+    return workload.loss(make_evaluation_network(workload, variables), split)
 
 
 def init_training(
@@ -60,21 +93,43 @@ def init_training(
     def run_step(
         state: TrainingState, step_index: jax.Array
     ) -> tuple[TrainingState, None]:
-        params, mutable = state.variables
+        params, model_state = state.variables
         batch = sample_batch(step_index)
         key = jax.random.fold_in(model_key, step_index + 1)
 
         def compute_loss(params: optax.Params) -> tuple[jax.Array, optax.Params]:
-            variables = Variables(params, mutable)
-            return linen.compute_training_loss(workload, variables, batch, key)
+            variables = Variables(params, model_state)
+            return compute_training_loss(workload, variables, batch, key)
 
-        grads, new_mutable = jax.grad(compute_loss, has_aux=True)(params)
+        grads, new_model_state = jax.grad(compute_loss, has_aux=True)(params)
         updates, optimizer_state = tx.update(grads, state.optimizer_state, params)
-        variables = Variables(optax.apply_updates(params, updates), new_mutable)
+        variables = Variables(optax.apply_updates(params, updates), new_model_state)
         return TrainingState(variables, optimizer_state), None
 
-    optimizer_state = tx.init(initial_variables.trainable)
+    optimizer_state = tx.init(initial_variables.params)
     return TrainingState(initial_variables, optimizer_state), run_step
+
+
+def make_schedule(
+    workload: Workload, hyperparameters: Hyperparameters
+) -> Hyperparameters:
+    """Replaces the learning rate with a linear warmup and a cosine decay to 0.
+
+    The hyperparameters `warmup_fraction` and `decay_exponent` replace the workload's
+    warmup and raise the cosine to a power. They are removed from the result.
+    """
+    others = dict(hyperparameters)
+    peak, warmup_steps = others.pop("learning_rate"), workload.warmup_steps
+    if "warmup_fraction" in others:
+        warmup_steps = others.pop("warmup_fraction") * workload.steps
+    exponent = others.pop("decay_exponent", 1.0)
+    decay = optax.cosine_decay_schedule(1.0, workload.steps, exponent=exponent)
+
+    def get_learning_rate(step_index: jax.Array) -> jax.Array:
+        warmup = jnp.minimum(1.0, (step_index + 1) / jnp.maximum(warmup_steps, 1))
+        return peak * decay(step_index) * warmup
+
+    return others | {"learning_rate": get_learning_rate}
 
 
 def train_with_cosine_decay(
@@ -84,13 +139,8 @@ def train_with_cosine_decay(
     hyperparameters: Hyperparameters,
     seed: ArrayLike,
 ) -> tuple[Variables, Variables]:
-    """Returns the initial and the final variables. The learning rate decays to 0."""
-    decay = optax.cosine_decay_schedule(1.0, workload.steps)
-
-    def get_learning_rate(step_index: ArrayLike) -> jax.Array:
-        return hyperparameters["learning_rate"] * decay(step_index)
-
-    scheduled = {**hyperparameters, "learning_rate": get_learning_rate}
+    """Returns the initial and the final variables."""
+    scheduled = make_schedule(workload, hyperparameters)
     variables = init_model(workload, data, seed)
     initial, run_step = init_training(
         workload, optimizer, data, scheduled, seed, variables
@@ -106,13 +156,10 @@ def measure_state_size(
     hyperparameters: Hyperparameters,
 ) -> float:
     """Returns the optimizer's state size, in bytes per parameter of the model."""
-    init_variables = functools.partial(linen.init_variables, workload.model)
-    params = jax.eval_shape(init_variables, jax.random.key(0), inputs).trainable
-    schedule = optax.constant_schedule(hyperparameters["learning_rate"])
-    tx = _make_transformation(
-        workload, optimizer, {**hyperparameters, "learning_rate": schedule}, seed=0
-    )
-    return count_state_bytes(tx, params) / count_elements(params)
+    params, _ = jax.eval_shape(workload.get_model().init, jax.random.key(0), inputs)
+    scheduled = make_schedule(workload, hyperparameters)
+    tx = _make_transformation(workload, optimizer, scheduled, seed=0)
+    return count_state_bytes(tx, params) / optax.tree.size(params)
 
 
 def _derive_keys(seed: ArrayLike) -> jax.Array:

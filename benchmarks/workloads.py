@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 
-from benchmarks import data, models
+from benchmarks import data, linen, models
 from benchmarks.data import Data, Download, Split
+from benchmarks.model_interface import Model
 from benchmarks.models import MLP, ConvNet, Forecaster, Transformer
 from benchmarks.ranges import Range
 
@@ -19,8 +20,7 @@ class Workload(NamedTuple):
     Attributes:
         title: The name in tables and figures.
         dataset: Returns the data. It takes the text of `download`, if there is one.
-        model: A Linen module that maps a batch of inputs to outputs. It may use random
-            numbers and mutable collections, as `Dropout` and `BatchNorm` do.
+        model: A `Model`, or a Linen module that maps a batch of inputs to outputs.
         steps: The number of optimizer steps in every run.
         batch_size: The number of rows sampled per step. `None` uses all rows.
         loss: Takes a function from inputs to the model's outputs, and a split. Returns
@@ -34,11 +34,12 @@ class Workload(NamedTuple):
         resized: The fields that define a second model size, on which the published
             study confirms an improvement.
         download: A file that `dataset` requires.
+        warmup_steps: The number of steps over which the learning rate rises linearly.
     """
 
     title: str
     dataset: Callable[..., Data]
-    model: nn.Module
+    model: Model | nn.Module
     steps: int
     batch_size: int | None = 32
     loss: Callable[[models.Network, Split], jax.Array] = models.compute_supervised_loss
@@ -48,12 +49,18 @@ class Workload(NamedTuple):
     refined: bool = False
     resized: Mapping[str, Any] = {}
     download: Download | None = None
+    warmup_steps: int = 0
+
+    def get_model(self) -> Model:
+        """Returns `model` in its explicit form."""
+        if isinstance(self.model, nn.Module):
+            return linen.adapt_module(self.model)
+        return self.model
 
     def load_data(self, path: Path | None = None) -> Data:
         """Returns the data. `path` is a local copy of `download`."""
-        if self.download is None:
-            return self.dataset()
-        return self.dataset(self.download.read_text(path))
+        arguments = [self.download.read_text(path)] if self.download else []
+        return data.canonicalize_data(self.dataset(*arguments))
 
 
 ALL_BASES = ("SGD", "Momentum", "Adam")
@@ -91,7 +98,7 @@ WORKLOADS: Mapping[str, Workload] = {
         batch_size=None,
         ranges={  # From searches for Adam, whose best b2 here is far below 0.8.
             "weight_decay": Range(0.1, 3.0),
-            "b2": Range(0, 0.9999, "decay", usual=0.999),
+            "b2": Range(0, 0.9999, "decay", default=0.999),
         },
         refined=True,
         resized={

@@ -4,11 +4,6 @@ import jax
 import optax
 
 
-def count_elements(tree: optax.Params) -> int:
-    """Returns the number of elements in a pytree of arrays or `ShapeDtypeStruct`s."""
-    return sum(leaf.size for leaf in jax.tree.leaves(tree))
-
-
 def count_bytes(tree: optax.Params) -> int:
     """Returns the total size of a pytree of arrays or of `ShapeDtypeStruct`s."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -24,6 +24,11 @@ def describe_machine() -> dict[str, str]:
     return {"hardware": hardware, "python": platform.python_version(), **versions}
 
 
+def format_machine() -> str:
+    """Returns the result of `describe_machine` as one line."""
+    return "; ".join(" ".join(item) for item in describe_machine().items())
+
+
 def is_cpu(hardware: str) -> bool:
     """Returns whether the `hardware` from `describe_machine` is a CPU."""
     return hardware.endswith(" cores")

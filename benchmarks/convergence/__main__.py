@@ -14,7 +14,7 @@ from benchmarks.data import ETTH1, Data, DataError
 from benchmarks.optimizers import OPTIMIZERS
 from benchmarks.tuning import search
 from benchmarks.tuning.cache import Cache
-from benchmarks.tuning.results import Runs, Stage, concatenate_runs, save_task
+from benchmarks.tuning.results import Runs, concatenate_runs, save_task
 from benchmarks.tuning.trial_runner import TrialRunner
 from benchmarks.workloads import WORKLOADS
 
@@ -62,24 +62,11 @@ def run_task(task: str, data: Data, args: argparse.Namespace) -> Runs:
         if args.optimizers:
             published = results.load_results()[task].select(batch_size=batch_size)
             names = [name for name in names if name in args.optimizers]
-            runs = replace_optimizers(runner, names, published)
+            runs = search.replace_optimizers(runner, names, published, budget)
         else:
             runs = search.tune_and_evaluate(runner, names, budget)
         all_runs.append(runs.assign(batch_size=batch_size))
     return concatenate_runs(all_runs)
-
-
-def replace_optimizers(runner: TrialRunner, names: list[str], published: Runs) -> Runs:
-    """Returns `published` with new runs of the named optimizers, after the sweep."""
-    if not names:
-        return published
-    return concatenate_runs(
-        [
-            published.select(stage=Stage.SWEEP),
-            published.exclude("stage", [Stage.SWEEP]).exclude("optimizer", names),
-            search.add_optimizers(runner, names, published, protocol.BUDGET),
-        ]
-    )
 
 
 def write_report(task_results: results.Results, output_directory: Path) -> None:
@@ -91,7 +78,7 @@ def write_report(task_results: results.Results, output_directory: Path) -> None:
         *(tables.build_interval_table(task_results, pairs) for pairs in families),
     ]
     text = "\n\n".join(map(format_table, all_tables))
-    (path := output_directory / "races.md").write_text(text + "\n", "utf-8")
+    (path := output_directory / "steps.md").write_text(text + "\n", "utf-8")
     print(f"{text}\nSaved {path}")
     plotting.save_figure(tables.draw_figure(task_results), path.with_suffix(".png"))
 

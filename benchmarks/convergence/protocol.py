@@ -47,14 +47,14 @@ BUDGET = Budget(
     max_expansion_count=0,  # So that optimizers with different bases get equal budgets.
     search_seed=1,
     sweep_seeds=range(12, 13),
-    rerun_seeds=range(40, 48),
+    selection_seeds=range(40, 48),
     evaluation_seeds=range(500, 532),
 )
 QUICK_BUDGET = BUDGET._replace(
     trial_count=4,
     finalist_count=2,
     refinement_counts=(),
-    rerun_seeds=range(40, 42),
+    selection_seeds=range(40, 42),
     evaluation_seeds=range(500, 503),
 )
 QUICK_MAX_STEPS_BY_BATCH_SIZE = {32: 20}

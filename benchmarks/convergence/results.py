@@ -76,8 +76,8 @@ def compute_speedup(comparison: Comparison[Pairing]) -> Speedup:
 def get_censored_outcome(comparison: Comparison[Pairing]) -> Outcome:
     """Returns the outcome, except that an optimizer with a censored run never wins."""
     outcome, difference = comparison.get_outcome(), comparison.difference
-    if outcome == Outcome.BETTER and difference.is_candidate_capped:
+    if outcome == Outcome.BETTER and difference.is_candidate_censored:
         return Outcome.INCONCLUSIVE
-    if outcome == Outcome.WORSE and difference.is_baseline_capped:
+    if outcome == Outcome.WORSE and difference.is_baseline_censored:
         return Outcome.INCONCLUSIVE
     return outcome

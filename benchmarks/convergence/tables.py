@@ -100,7 +100,7 @@ def build_best_trial_table(results: Results) -> Rows:
                     "Learning rate": f"{best['learning_rate']:.3g}",
                     "Searched alpha": f"{best['alpha']:.2f}" if "alpha" in best else "",
                     "Steps": f"{evaluation.compute_mean_cost():.0f}",
-                    "Censored runs": evaluation.count_capped(),
+                    "Censored runs": evaluation.count_censored(),
                     "Test loss at the target": f"{test_loss:.3f}",
                 }
 

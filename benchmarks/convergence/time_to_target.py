@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from benchmarks import linen, training
+from benchmarks import training
 from benchmarks.convergence.protocol import EVALUATION_INTERVAL, EVALUATION_ROW_COUNT
 from benchmarks.data import Data, Split
+from benchmarks.model_interface import Variables
 from benchmarks.optimizers import Hyperparameters, Optimizer
 from benchmarks.training import TrainingState
 from benchmarks.tuning.results import Cost, Schema
@@ -42,7 +43,7 @@ def train_to_target(
     data: Data,
     hyperparameters: Hyperparameters,
     seed: ArrayLike,
-    initial_variables: linen.Variables,
+    initial_variables: Variables,
     min_step_count: int = 0,
 ) -> Progress:
     """Trains at a constant learning rate until the target, divergence or the limit.
@@ -59,7 +60,9 @@ def train_to_target(
     def record_loss(
         state: TrainingState, losses: jax.Array, index: jax.Array
     ) -> Progress:
-        loss = linen.compute_evaluation_loss(workload, state.variables, evaluation_rows)
+        loss = training.compute_evaluation_loss(
+            workload, state.variables, evaluation_rows
+        )
         return Progress(state, losses.at[index].set(loss), index)
 
     def should_continue(progress: Progress) -> jax.Array:
@@ -109,7 +112,7 @@ def measure_steps_to_target(
         "penalized_steps": jnp.where(steps < jnp.inf, steps, penalty),
         "steps": steps,
         "max_steps": workload.steps,
-        "test_loss": linen.compute_evaluation_loss(
+        "test_loss": training.compute_evaluation_loss(
             workload, state.variables, data.test
         ),
     }

@@ -2,8 +2,10 @@
 
 import argparse
 import multiprocessing
+import os
 import subprocess
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import jax
 from tqdm import tqdm
@@ -14,7 +16,12 @@ from benchmarks.common.paths import RESULTS_DIRECTORY
 from benchmarks.speed import results
 from benchmarks.speed.cases import build_cases
 from benchmarks.speed.configs import load_registry
-from benchmarks.speed.measure import CaseSkippedError, run_case, use_two_cpu_devices
+from benchmarks.speed.measure import (
+    RETAINING_ALLOCATOR,
+    CaseSkippedError,
+    run_case,
+    use_two_cpu_devices,
+)
 from benchmarks.speed.results import CaseResult, Run
 from benchmarks.speed.tables import build_case_table
 
@@ -41,8 +48,6 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         help="skip cases that require more memory; default: the device's limit",
     )
     args = parser.parse_args(argv)
-    if args.publish and args.baseline_revision:
-        parser.error("--against is not allowed with --publish; omit one of them")
     if args.memory_limit_gb is not None and not args.memory_limit_gb > 0:
         parser.error(
             f"--memory got {args.memory_limit_gb}; pass a positive number of gigabytes"
@@ -61,6 +66,16 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
+def start_worker(max_task_count: int | None) -> ProcessPoolExecutor:
+    """Returns a pool of one process, which is replaced after `max_task_count` tasks."""
+    return ProcessPoolExecutor(
+        max_workers=1,
+        initializer=use_two_cpu_devices,
+        max_tasks_per_child=max_task_count,
+        mp_context=multiprocessing.get_context("spawn"),
+    )
+
+
 def main(argv: list[str] | None = None) -> None:
     """Runs the cases, and prints and saves each one when it finishes."""
     # JAX reserves most of a GPU for the first process that uses it. This process only
@@ -69,14 +84,14 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
     directory = args.output_directory / "quick" if args.quick else args.output_directory
     directory.mkdir(exist_ok=True)
-    # Each full case gets a new process, because the allocator retains freed memory.
-    with ProcessPoolExecutor(
-        max_workers=1,
-        initializer=use_two_cpu_devices,
-        max_tasks_per_child=None if args.quick else 1,
-        mp_context=multiprocessing.get_context("spawn"),
-    ) as pool:
+    with start_worker(max_task_count=1) as pool:
         machine = pool.submit(timing.describe_machine).result()
+    environment = RETAINING_ALLOCATOR if timing.is_cpu(machine["hardware"]) else {}
+    # Each full case gets a new process, because the allocator retains freed memory.
+    with (
+        mock.patch.dict(os.environ, environment),
+        start_worker(max_task_count=None if args.quick else 1) as pool,
+    ):
         path = results.get_results_path(directory, machine)
         print(f"Timing on {machine['hardware']}, JAX {machine['jax']}; saving {path}")
         saved_cases = results.read_cases(directory, machine)

@@ -31,7 +31,8 @@ from benchmarks.speed.step_builders import (
 MINIMAL_OPTIMIZERS = (ADAM, FCADAM, configs.FCADAM_EMA, configs.FCADAM_LONG_EMA)
 SGD_OPTIMIZERS = (FCGD, configs.FCGD_EMA, configs.FCGD_LONG_EMA)
 CORE_OPTIMIZERS = (*MINIMAL_OPTIMIZERS, configs.FCADAM_FLOAT8, *SGD_OPTIMIZERS)
-DEFAULT_OPTIMIZERS = (*CORE_OPTIMIZERS, *configs.NAIVE_BASELINES.values())
+NAIVE_OPTIMIZERS = (*configs.NAIVE_BASELINES[FCGD], *configs.NAIVE_BASELINES[FCADAM])
+DEFAULT_OPTIMIZERS = (*CORE_OPTIMIZERS, *NAIVE_OPTIMIZERS)
 MEMORY_OPTIMIZERS = (*DEFAULT_OPTIMIZERS, configs.FCADAM_BFLOAT16)
 ALL_OPTIMIZERS = (
     *MEMORY_OPTIMIZERS,
@@ -47,11 +48,11 @@ LONG_HISTORY_OPTIMIZERS = (
 FLATTENED_OPTIMIZERS = (
     ADAM,
     FCADAM,
-    *(x._replace(flatten="all") for x in (ADAM, FCADAM, configs.NAIVE_FCADAM)),
+    *(x._replace(flatten="all") for x in (ADAM, FCADAM)),
 )
 PARTITIONED_OPTIMIZERS = (
     *FLATTENED_OPTIMIZERS,
-    *(x._replace(flatten="small") for x in (ADAM, FCADAM, configs.NAIVE_FCADAM)),
+    *(x._replace(flatten="small") for x in (ADAM, FCADAM)),
 )
 
 
@@ -101,6 +102,13 @@ def make_gpt2_leaves(
     return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
 
 
+def _omit_donation_variants(
+    optimizers: tuple[OptimizerConfig, ...],
+) -> tuple[OptimizerConfig, ...]:
+    """Returns the optimizers that remain distinct in a case that never donates."""
+    return tuple(config for config in optimizers if config.is_donated)
+
+
 def _pass_traced_alpha(
     tx: optax.GradientTransformation,
 ) -> optax.GradientTransformation:
@@ -128,13 +136,11 @@ def build_cases(quick: bool) -> dict[str, Case]:
     lstm = make_problem(Forecaster(64), series[:, :-1], series[:, -1])
     convnet = make_problem(ConvNet(widths), images, tokens[:, 0] % 10)
     transformer = make_problem(Transformer(6, 384), *text)
-    wide_transformer = make_problem(Transformer(3, 1020), *text)
     matrices = [jax.ShapeDtypeStruct((384, 384), jnp.float32)] * 8
     small_leaves = make_small_leaves(500)
 
     eager = partial(build_single_step, eager=True)
     wrappers: dict[str, Wrapper] = {
-        "alpha for each update": _pass_traced_alpha,
         "clipped": partial(optax.chain, optax.clip_by_global_norm(1.0)),
         "apply_if_finite": partial(optax.apply_if_finite, max_consecutive_errors=5),
     }
@@ -144,20 +150,8 @@ def build_cases(quick: bool) -> dict[str, Case]:
         "conv net": Case(convnet),
         "GPT-2": Case(
             Problem(make_gpt2_leaves()),
-            optimizers=(
-                *configs.ADAM_VARIANTS,
-                FCGD,
-                *configs.NAIVE_BASELINES.values(),
-            ),
+            optimizers=(*configs.ADAM_VARIANTS, FCGD, *NAIVE_OPTIMIZERS),
             is_sequential=True,
-        ),
-        # These are two cases so that each fits a 16 GB GPU.
-        "wide transformer": Case(
-            wide_transformer, optimizers=configs.ADAM_VARIANTS[:-1]
-        ),
-        "wide transformer, long EMA": Case(
-            wide_transformer,
-            optimizers=(ADAM, configs.FCGD_LONG_EMA, configs.FCADAM_LONG_EMA),
         ),
         "LSTM": Case(lstm, optimizers=ALL_OPTIMIZERS),
         "500 leaves": Case(
@@ -181,18 +175,31 @@ def build_cases(quick: bool) -> dict[str, Case]:
             state_count=VMAP_RUN_COUNT,
         ),
         "transformer, not donated": Case(
-            transformer, partial(build_single_step, donate=False), MEMORY_OPTIMIZERS
+            transformer,
+            partial(build_single_step, donate=False),
+            _omit_donation_variants(MEMORY_OPTIMIZERS),
         ),
         "transformer, MultiSteps": Case(
             transformer,
             partial(build_single_step, wrapper=multi_steps),
             MEMORY_OPTIMIZERS,
         ),
-        "transformer, eager": Case(transformer, eager),
-        "LSTM, eager": Case(lstm, eager, ALL_OPTIMIZERS),
-        "LSTM, eager, injected": Case(lstm, partial(eager, inject=True)),
+        "transformer, eager": Case(
+            transformer, eager, _omit_donation_variants(DEFAULT_OPTIMIZERS)
+        ),
+        "LSTM, eager": Case(lstm, eager, _omit_donation_variants(ALL_OPTIMIZERS)),
+        "LSTM, eager, injected": Case(
+            lstm,
+            partial(eager, inject=True),
+            _omit_donation_variants(DEFAULT_OPTIMIZERS),
+        ),
         "transformer, injected": Case(
             transformer, partial(build_single_step, inject=True), CORE_OPTIMIZERS
+        ),
+        "transformer, alpha for each update": Case(
+            transformer,
+            partial(build_single_step, wrapper=_pass_traced_alpha, alpha=None),
+            CORE_OPTIMIZERS,
         ),
         **{
             f"transformer, {name}": Case(

@@ -34,6 +34,7 @@ class OptimizerConfig(NamedTuple):
         custom_mask: Whether `scale_by_history` with a Bernoulli mask precedes the
             optimizer.
         flatten: Which leaves `optax.flatten` concatenates into one vector.
+        is_donated: Whether a jitted step donates the parameters and the state.
         revision: The git revision of the library, if it is not the working tree.
     """
 
@@ -42,29 +43,28 @@ class OptimizerConfig(NamedTuple):
     weight_decay: float | None = None
     custom_mask: bool = False
     flatten: Flattening | None = None
+    is_donated: bool = True
     revision: str | None = None
 
     def make(
         self,
         learning_rate: ArrayLike = LEARNING_RATE,
-        alpha: ArrayLike = ALPHA,
+        alpha: ArrayLike | None = ALPHA,
         seed: ArrayLike = 0,
     ) -> optax.GradientTransformation:
         """Returns the transformation. Each argument may be traced."""
         registry = load_registry(self.revision) if self.revision else OPTIMIZERS
         optimizer = registry[self.name]
-        options = {
-            "alpha": alpha if "alpha" in optimizer.space else None,
-            "memory_size": self.memory_size,
-            "weight_decay": self.weight_decay,
-        }
+        options = {"memory_size": self.memory_size, "weight_decay": self.weight_decay}
+        options = {name: value for name, value in options.items() if value is not None}
         tx = optimizer.make(
             seed,
             learning_rate=learning_rate,
-            **{name: value for name, value in options.items() if value is not None},
+            **({"alpha": alpha} if "alpha" in optimizer.space else {}),
+            **options,
         )
         if self.custom_mask:
-            history = scale_by_history(gl_weights(alpha), lag_mask=_draw_mask, key=seed)
+            history = scale_by_history(gl_weights(ALPHA), lag_mask=_draw_mask, key=seed)
             tx = optax.chain(history, tx)
         if self.flatten == "all":
             return optax.flatten(tx)
@@ -85,6 +85,8 @@ class OptimizerConfig(NamedTuple):
             parts.append("after `scale_by_history`")
         if self.flatten:
             parts.append(f"{self.flatten} leaves flattened")
+        if not self.is_donated:
+            parts.append("not donated")
         if self.revision:
             parts.append(f"at {self.revision}")
         return ", ".join(parts)
@@ -113,7 +115,12 @@ ADAM_VARIANTS = (
     FCADAM_EMA,
     FCADAM_LONG_EMA,
 )
-NAIVE_BASELINES = {FCGD: NAIVE_FCGD, FCADAM: NAIVE_FCADAM}
+# Under donation, the naive implementation's shift needs a temporary copy of the
+# history, so it can be faster without. A speedup is relative to the faster of the two.
+NAIVE_BASELINES = {
+    config: (naive, naive._replace(is_donated=False))
+    for config, naive in ((FCGD, NAIVE_FCGD), (FCADAM, NAIVE_FCADAM))
+}
 
 
 def _draw_mask(key: jax.Array, memory_size: int) -> jax.Array:

@@ -9,13 +9,20 @@ from benchmarks.common import timing
 from benchmarks.common.formatting import round_significant
 from benchmarks.common.memory import count_bytes, count_state_bytes
 from benchmarks.speed import configs
-from benchmarks.speed.cases import Case, build_cases
+from benchmarks.speed.cases import NAIVE_OPTIMIZERS, Case, build_cases
 from benchmarks.speed.results import CaseResult, Measurement
 from benchmarks.speed.step_builders import StepRunner
 
 ROUND_COUNT = 7
 # The bandwidth probe reads and writes, in place, an array far larger than any cache.
 PROBE_BYTES = 2**29
+# By default, glibc unmaps each large buffer when it is freed, so a step that allocates
+# pays for page faults every time. With these variables it retains the memory.
+RETAINING_ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "MALLOC_ARENA_MAX": "1",
+}
 # The optimizers that `--against` also times at another revision.
 REVISION_OPTIMIZERS = (
     configs.FCGD,
@@ -44,7 +51,7 @@ def estimate_required_bytes(case: Case) -> int:
     ]
     # A step that is not in place allocates a second copy of those. The sequential case
     # is donated, so that only its naive implementations do so.
-    is_naive = set(case.optimizers) & set(configs.NAIVE_BASELINES.values())
+    is_naive = set(case.optimizers) & set(NAIVE_OPTIMIZERS)
     copy_bytes = max(live_bytes) if is_naive or not case.is_sequential else 0
     return case.state_count * (sum(live_bytes) + copy_bytes) + PROBE_BYTES
 
@@ -128,7 +135,7 @@ def _measure_interleaved(case: Case, quick: bool) -> CaseResult:
         if not quick:
             jax.clear_caches()  # A compile time must not benefit from earlier traces.
         runners.append(case.build_step(config, case.problem))
-    probe = StepRunner(_increment, jnp.zeros(1024 if quick else PROBE_BYTES // 4))
+    probe = _build_probe(case, element_count=1024 if quick else PROBE_BYTES // 4)
     *wall_seconds, probe_seconds = timing.time_interleaved(
         [*runners, probe], round_count=1 if quick else ROUND_COUNT
     )
@@ -141,8 +148,12 @@ def _measure_interleaved(case: Case, quick: bool) -> CaseResult:
     )
 
 
-def _increment(array: jax.Array) -> jax.Array:
-    return array + 1
+def _build_probe(case: Case, element_count: int) -> StepRunner:
+    """Returns an in-place increment on all the devices that `case` uses."""
+    devices = jax.devices() if case.device_count > 1 else jax.devices()[:1]
+    sharding = jax.NamedSharding(jax.sharding.Mesh(devices, "x"), jax.P("x"))
+    array = jnp.zeros(element_count // len(devices) * len(devices), device=sharding)
+    return StepRunner(lambda array: array + 1, array)
 
 
 def _complete_measurement(runner: StepRunner, wall_seconds: list[float]) -> Measurement:

@@ -91,8 +91,10 @@ def get_cases_by_device() -> dict[str, dict[str, CaseResult]]:
 
 
 def encode_config(config: OptimizerConfig) -> dict[str, object]:
-    """Returns the fields of `config` that are set, for a JSON file."""
-    return {name: value for name, value in config._asdict().items() if value}
+    """Returns the fields of `config` that are not the default, for a JSON file."""
+    defaults = config._field_defaults
+    fields = config._asdict().items()
+    return {name: value for name, value in fields if value != defaults.get(name)}
 
 
 def _encode_case(case: CaseResult) -> dict[str, object]:

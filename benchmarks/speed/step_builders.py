@@ -144,10 +144,11 @@ def build_single_step(
     inject: bool = False,
     eager: bool = False,
     donate: bool = True,
+    alpha: float | None = ALPHA,
 ) -> StepRunner:
     """Builds one update per call. `inject` applies `optax.inject_hyperparams`."""
     make = optax.inject_hyperparams(config.make) if inject else config.make
-    tx = make(LEARNING_RATE, ALPHA, 0)
+    tx = make(LEARNING_RATE, alpha, 0)
     if wrapper:
         tx = wrapper(tx)
     return StepRunner(
@@ -155,7 +156,7 @@ def build_single_step(
         _init_carry(tx, problem.allocate_arrays()),
         problem.allocate_arrays(),
         jit=None if eager else jax.jit,
-        donate=donate,
+        donate=donate and config.is_donated,
     )
 
 
@@ -169,6 +170,7 @@ def build_scan_step(
         _init_carry(tx, problem.allocate_arrays()),
         problem.allocate_arrays(),
         update_count=length,
+        donate=config.is_donated,
     )
 
 
@@ -197,6 +199,7 @@ def build_vmap_step(
         jax.tree.map(jnp.copy, carry[0]),
         *hyperparameters,
         update_count=length * VMAP_RUN_COUNT,
+        donate=config.is_donated,
     )
 
 

@@ -37,6 +37,8 @@ MIN_TRAFFIC_BYTES = {
     configs.FCADAM_EMA: 36,
     configs.FCADAM_LONG_EMA: 60,
 }
+# Memory bandwidth gives no lower bound for a step whose arrays may fit in a cache.
+MAX_CACHE_BYTES = 2**27
 # JAX allocates three quarters of a 16 GB GPU by default.
 GPU_ALLOCATION_BYTES = 12e9
 NOT_MEASURED = ""
@@ -55,6 +57,14 @@ def compute_bound_ratio(case: CaseResult, config: OptimizerConfig) -> float:
     traffic_bytes = MIN_TRAFFIC_BYTES[config] * case.parameter_bytes / 4
     bounds = traffic_bytes / np.array(case.bytes_per_second)
     return float(np.median(case.measurements[config].wall_seconds / bounds))
+
+
+def find_fastest_naive(
+    case: CaseResult, config: OptimizerConfig
+) -> OptimizerConfig | None:
+    """Returns the naive form of `config`, with or without donation, that is faster."""
+    measured = [x for x in NAIVE_BASELINES.get(config, ()) if x in case.measurements]
+    return min(measured, key=lambda x: compute_ratio(case, x, config), default=None)
 
 
 def select_device_times(case: CaseResult) -> CaseResult:
@@ -82,6 +92,9 @@ def _format_bound_ratio(
     case: CaseResult, config: OptimizerConfig, format_spec: str = ".2f"
 ) -> str:
     if config not in case.measurements or config not in MIN_TRAFFIC_BYTES:
+        return NOT_MEASURED
+    memory = case.measurements[config].memory
+    if memory is None or memory.peak_bytes < MAX_CACHE_BYTES:
         return NOT_MEASURED
     return format(compute_bound_ratio(case, config), format_spec)
 
@@ -126,7 +139,7 @@ def build_case_table(case: CaseResult) -> Rows:
             "Wall time ÷ Adam's": _format_ratio(case, config, ADAM, ".2f"),
             "Wall time ÷ lower bound": _format_bound_ratio(case, config),
             "Speedup over naive": _format_ratio(
-                case, NAIVE_BASELINES.get(config), config, ".2f"
+                case, find_fastest_naive(case, config), config, ".2f"
             ),
         }
         if measurement.device_seconds:

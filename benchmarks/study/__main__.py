@@ -1,42 +1,41 @@
-"""Compares the final losses of equally tuned optimizers. Rerun it to resume."""
+"""Compares the final losses of tuned optimizers. Rerun it to resume."""
 
 import argparse
 import contextlib
-from pathlib import Path
 
 import pandas as pd
 from tqdm import tqdm
 
 from benchmarks.common import cli, plotting
-from benchmarks.common.formatting import format_table
+from benchmarks.common.formatting import Rows, format_table
 from benchmarks.data import DataError
 from benchmarks.study import (
     comparisons,
     local_minima,
+    long_run_protocol,
+    long_run_tables,
+    long_runs,
     protocol,
     results,
     stages,
     tables,
-    transfer_rules,
 )
 from benchmarks.study.dry_run import validate_by_tracing
 from benchmarks.study.final_loss import SCHEMA, make_objective
 from benchmarks.study.plugins import SpecificationError, load_plugin
 from benchmarks.study.registry import BUILT_IN, EMPTY, Registry
-from benchmarks.study.selection import Selection, add_options, resolve_selection
+from benchmarks.study.selection import (
+    Selection,
+    add_options,
+    list_published_optimizers,
+    resolve_selection,
+)
 from benchmarks.tuning import search
 from benchmarks.tuning.budget import Budget
 from benchmarks.tuning.cache import Cache
-from benchmarks.tuning.results import Runs, concatenate_runs, save_task
+from benchmarks.tuning.results import Runs, save_task
 from benchmarks.tuning.trial_runner import TrialRunner
 from benchmarks.workloads import Workload
-
-# The workloads of the experiments that are not named after one workload.
-EXPERIMENT_WORKLOADS = {
-    results.PILOT: protocol.PILOT_TASKS,
-    results.LONG_HISTORY: tuple(protocol.LONG_HISTORY_TASKS),
-    results.LOCAL_MINIMA: (),
-}
 
 
 class Study:
@@ -48,13 +47,14 @@ class Study:
         self.args, self.registry, self.selection = args, registry, selection
         self.cache = Cache(args.output_directory / "study")
         self.runners = {
-            name: self.make_runner(registry.workloads[name])
+            task: self.make_runner(registry.workloads[task])
             for task in selection.tasks
-            for name in EXPERIMENT_WORKLOADS.get(task, [task])
+            if task in registry.workloads
         }
-        if selection.optimizers:
-            bases = [registry.optimizers[name].base for name in selection.optimizers]
-            used = {x: registry.optimizers[x] for x in selection.optimizers + bases}
+        if selection.is_custom:
+            names = selection.optimizers or []
+            bases = [registry.optimizers[name].base for name in names]
+            used = {name: registry.optimizers[name] for name in names + bases}
             for task, runner in self.runners.items():
                 workload, data = registry.workloads[task], runner.objective.data
                 validate_by_tracing(task, workload, data, used)
@@ -71,72 +71,70 @@ class Study:
         """Returns the budget of each optimizer on the workload `task`."""
         if self.args.quick:
             return protocol.QUICK_BUDGET
-        if self.registry.workloads[task].refined:
-            return protocol.REFINED_BUDGET
-        return protocol.BUDGET
+        return protocol.get_budget(self.registry.workloads[task], self.args.trial_count)
 
-    def run_task(self, task: str) -> pd.DataFrame:
-        """Returns the runs of a workload or of another experiment."""
-        if task == results.LOCAL_MINIMA:
-            return local_minima.run_experiment(self.cache, self.args.quick)
-        if task == results.PILOT:
-            return concatenate_runs(
-                transfer_rules.run_pilot(self.runners[name], self.get_budget(name))
-                for name in protocol.PILOT_TASKS
-            ).frame
-        if task == results.LONG_HISTORY:
-            return concatenate_runs(
-                stages.run_long_history(
-                    self.runners[name], results.load_runs(name), self.get_budget(name)
-                ).assign(task=name)
-                for name in protocol.LONG_HISTORY_TASKS
-            ).frame
-        return self.run_workload(task).frame
-
-    def run_workload(self, task: str) -> Runs:
-        """Returns the runs of the selected optimizers and stages on one workload."""
-        runner, budget = self.runners[task], self.get_budget(task)
-        if self.args.transfer_only:
-            return transfer_rules.replace_transfer_runs(runner, results.load_runs(task))
-        if self.selection.optimizers:
-            return search.tune_and_evaluate(runner, self.selection.optimizers, budget)
-        workload = self.registry.workloads[task]
-        return concatenate_runs(
-            stages.run_all_stages(
-                runner,
-                lambda: self.make_runner(workload._replace(**workload.resized)),
-                base,
-                budget,
-                evaluate_transfer=task not in protocol.PILOT_TASKS,
-            )
-            for base in workload.bases
+    def count_runs(self) -> int:
+        """Returns the number of runs of a custom study, if no range expands."""
+        names = self.selection.optimizers or []
+        return sum(
+            search.count_runs(runner, names, self.get_budget(task))
+            for task, runner in self.runners.items()
         )
 
+    def run_task(self, task: str) -> pd.DataFrame:
+        """Returns the runs of the selected optimizers, with any published others."""
+        if task not in self.runners:
+            return local_minima.run_experiment(self.cache, self.args.quick)
+        runner, workload = self.runners[task], self.registry.workloads[task]
+        budget, selected = self.get_budget(task), self.selection.optimizers
+        if self.selection.is_custom:
+            return search.tune_and_evaluate(runner, selected or [], budget).frame
+
+        names, published = list_published_optimizers(task), None
+        if selected:
+            names = [name for name in names if name in selected]
+            published = results.load_runs(task)
+        if task in long_run_protocol.WORKLOADS:
+            return long_runs.run_task(task, self.make_runner, names, published).frame
+
+        def make_resized_runner() -> TrialRunner:
+            return self.make_runner(workload._replace(**workload.resized))
+
+        return stages.run_task(
+            task, runner, make_resized_runner, budget, names, published
+        ).frame
+
     def write_report(self, frames: dict[str, pd.DataFrame]) -> None:
-        """Prints the comparisons, and saves the main ones as a table and a figure."""
-        all_runs = {task: Runs(frame, SCHEMA) for task, frame in frames.items()}
-        by_workload = {
-            task: all_runs[task] for task in frames if task in self.registry.workloads
-        }
-        if self.selection.optimizers:
+        """Prints and saves the selected hyperparameters and the main comparisons."""
+        all_runs = {task: Runs(frames[task], SCHEMA) for task in self.runners}
+        if self.selection.is_custom:
             family = comparisons.compare_with_baseline(
-                by_workload, self.args.baseline, self.registry
+                all_runs, self.args.baseline, self.registry
             )
         else:
-            family = comparisons.compare_with_bases(by_workload)
-        if family:
-            text = format_table(tables.build_interval_table(family, self.registry))
-            path: Path = self.args.output_directory / "verdicts.md"
-            path.write_text(text + "\n", "utf-8")
-            print(f"{text}\nSaved {path}")
-            figure = tables.draw_forest_plot(family, self.registry)
-            plotting.save_figure(figure, path.with_suffix(".png"))
-        if confirmations := comparisons.compare_confirmations(by_workload):
-            print("At the second model size:")
-            print(format_table(tables.build_interval_table(confirmations)))
-        if results.LONG_HISTORY in all_runs and not self.args.quick:
-            merged = comparisons.merge_long_history_runs(all_runs[results.LONG_HISTORY])
-            print(format_table(tables.build_long_history_table(merged)))
+            if long_tasks := [x for x in all_runs if x in long_run_protocol.WORKLOADS]:
+                long_results = {task: all_runs.pop(task) for task in long_tasks}
+                self.write_table(
+                    "long-runs", long_run_tables.build_detail_table(long_results)
+                )
+            family = comparisons.compare_with_bases(all_runs)
+        if not family:
+            return
+        self.write_table(
+            "hyperparameters",
+            tables.build_hyperparameter_table(all_runs, self.registry),
+        )
+        self.write_table("verdicts", tables.build_interval_table(family, self.registry))
+        if any(comparison.difference.is_undefined for comparison in family):
+            print(tables.UNDEFINED_NOTICE)
+        figure = tables.draw_forest_plot(family, self.registry)
+        plotting.save_figure(figure, self.args.output_directory / "verdicts.png")
+
+    def write_table(self, name: str, rows: Rows) -> None:
+        """Prints a table, and saves it as `<name>.md`."""
+        text, path = format_table(rows), self.args.output_directory / f"{name}.md"
+        path.write_text(text + "\n", "utf-8")
+        print(f"\n{text}\nSaved {path}")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -156,6 +154,11 @@ def main(argv: list[str] | None = None) -> None:
             study = Study(args, BUILT_IN.merge(plugin), resolve_selection(args, plugin))
         except (DataError, SpecificationError) as error:
             parser.exit(1, f"{error}\n")
+        if study.selection.is_custom:
+            print(
+                f"Starting {study.count_runs():,} training runs, and more if a search "
+                "range expands. --trials changes their number."
+            )
         frames = {}
         for task in tqdm(study.selection.tasks, desc="Study", unit="task"):
             frames[task] = study.run_task(task)

@@ -1,16 +1,18 @@
 """The study's families of comparisons in log test loss."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.optimizers import FIXED_ALPHAS, OPTIMIZERS
-from benchmarks.study import protocol, transfer_rules
+from benchmarks.study import protocol
 from benchmarks.study.registry import BUILT_IN, Registry
-from benchmarks.study.results import LONG_HISTORY, Results, load_results, load_runs
+from benchmarks.study.results import Results
+from benchmarks.study.transfer import BASELINE_TRIAL, Treatment
 from benchmarks.tuning.comparisons import Comparison, make_family
-from benchmarks.tuning.results import Runs, Stage, concatenate_runs
+from benchmarks.tuning.results import Runs, Stage
 from benchmarks.tuning.statistics import Difference, compare_trials, compare_tuned
 
 
@@ -36,7 +38,7 @@ class Transfer(NamedTuple):
     task: str
     candidate: str
     alpha: float
-    is_adjusted: bool
+    treatment: Treatment
 
 
 def _make_comparison[Subject: (Pairing, Ablation, Transfer)](
@@ -60,6 +62,7 @@ def _list_controls(runs: Runs, candidate: str) -> list[str]:
         name
         for name in runs.list_optimizers()
         if OPTIMIZERS[name].base == OPTIMIZERS[candidate].base
+        and name in protocol.STUDIED_OPTIMIZERS
         and name not in protocol.CANDIDATES
     ]
 
@@ -134,28 +137,25 @@ def compare_ablations(results: Results) -> list[Comparison[Ablation]]:
 
 
 def compare_transfers(results: Results) -> list[Comparison[Transfer]]:
-    """Compares each candidate with its base, with and without adjusted values."""
-    comparisons = []
+    """Compares each treatment of the base optimizer's values with the baseline.
+
+    The controls form a family of their own.
+    """
+    candidates: list[Comparison[Transfer]] = []
+    controls: list[Comparison[Transfer]] = []
     for task, task_runs, name in _find_candidates(results, Stage.TRANSFER):
-        runs = task_runs.select(stage=Stage.TRANSFER)
-        base_runs = runs.select(optimizer=OPTIMIZERS[name].base)
-        selected_rule = transfer_rules.select_rule(name)
-        for alpha in FIXED_ALPHAS:
-            for rule in (transfer_rules.IDENTITY_RULE, selected_rule):
-                trial = runs.select(optimizer=name, trial=rule.get_trial_name(alpha))
-                subject = Transfer(task, name, alpha, rule == selected_rule)
-                difference = compare_trials(trial, base_runs)
-                comparisons.append(_make_comparison(subject, difference))
-    return make_family(comparisons)
-
-
-def merge_long_history_runs(long_history: Runs | None = None) -> Results:
-    """Returns each task's published runs and its `long_history` runs, in one table."""
-    long_history = long_history or load_runs(LONG_HISTORY)
-    return {
-        task: concatenate_runs([load_results()[task], long_history.select(task=task)])
-        for task in protocol.LONG_HISTORY_TASKS
-    }
+        runs, base = task_runs.select(stage=Stage.TRANSFER), OPTIMIZERS[name].base
+        baseline = runs.select(optimizer=base, trial=BASELINE_TRIAL)
+        for alpha, treatment in itertools.product(FIXED_ALPHAS, Treatment):
+            is_control = treatment == Treatment.CONTROL
+            trial = runs.select(
+                optimizer=base if is_control else name,
+                trial=treatment.get_trial_name(alpha),
+            )
+            subject = Transfer(task, name, alpha, treatment)
+            comparison = _make_comparison(subject, compare_trials(trial, baseline))
+            (controls if is_control else candidates).append(comparison)
+    return make_family(candidates) + make_family(controls)
 
 
 def compare_long_history(results: Results) -> list[Comparison[Pairing]]:
@@ -164,5 +164,6 @@ def compare_long_history(results: Results) -> list[Comparison[Pairing]]:
     return make_family(
         _make_comparison(Pairing(task, name, other), compare_tuned(runs, name, other))
         for task, runs in results.items()
+        if task in protocol.LONG_HISTORY_TASKS
         for other in protocol.LONG_HISTORY_BASELINES
     )

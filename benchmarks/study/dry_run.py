@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import linen, training
-from benchmarks.data import Data
+from benchmarks import models, training
+from benchmarks.data import Data, Split
+from benchmarks.model_interface import Model
 from benchmarks.optimizers import OPTIMIZERS, Optimizer
 from benchmarks.study.plugins import SpecificationError, require
 from benchmarks.tuning import sampling
@@ -51,41 +52,68 @@ def _attribute_errors(description: str, remedy: str) -> Iterator[None]:
         raise SpecificationError(f"{description}: {cause}\n{remedy}") from error
 
 
+def _get_splits(data: Data) -> dict[str, Split]:
+    return {"train": data.train, "validation": data.validation, "test": data.test}
+
+
 def _check_data(field: str, data: Data) -> None:
-    """Rejects a NaN or an infinity, including one that the cast to float32 creates."""
-    expected = "a benchmarks.data.Data"
-    require(isinstance(data, Data), f"The result of {field}", expected, type(data))
-    for split_name, split in zip(data._fields, data[:3], strict=False):
-        for path, values in jax.tree.leaves_with_path(split):
+    """Rejects unequal row counts, and values that are not finite in float32."""
+    for split_name, split in _get_splits(data).items():
+        x_count, y_count = (len(values) if values.ndim else 0 for values in split)
+        if x_count != y_count or not x_count:
+            raise SpecificationError(
+                f"{field} must return one target for each input, and at least one row; "
+                f"got {x_count} inputs and {y_count} targets in the {split_name} split."
+            )
+        for name, values in split._asdict().items():
+            is_numeric = values.dtype.kind not in "OSUMm"
+            require(is_numeric, f"{split_name}.{name}", "numeric", values.dtype)
             with np.errstate(over="ignore"):
                 is_finite = np.asarray(jnp.isfinite(jnp.asarray(values)))
             if not is_finite.all():
                 index = tuple(np.argwhere(~is_finite)[0])
                 raise SpecificationError(
                     f"{field} must return values that are finite in float32; got "
-                    f"{np.asarray(values)[index]} in row {index[0]} of "
-                    f"{split_name}{jax.tree_util.keystr(path)}. Remove or impute the "
-                    "rows that have such values."
+                    f"{values[index]} in row {index[0]} of {split_name}.{name}. Remove "
+                    "or impute the rows that have such values."
                 )
+
+
+def _check_labels(field: str, data: Data, class_count: int) -> None:
+    """Rejects an integer target that is not the index of a logit."""
+    for split_name, (_, labels) in _get_splits(data).items():
+        invalid = labels[(labels < 0) | (labels >= class_count)]
+        if np.issubdtype(labels.dtype, np.integer) and invalid.size:
+            raise SpecificationError(
+                f"{field} must return labels from 0 to {class_count - 1}, because the "
+                f"model has {class_count} logits; got {invalid[0]} in the {split_name} "
+                "split. Number the classes from 0, or use float targets to regress."
+            )
 
 
 def _check_model(field: str, workload: Workload, data: Data) -> None:
     model = workload.model
     require(
-        isinstance(model, nn.Module),
+        isinstance(model, Model | nn.Module),
         f"{field}.model",
-        "an instance of flax.linen.Module (call an NNX module from one, through "
-        "flax.nnx.bridge.to_linen)",
+        "an instance of flax.linen.Module, or for NNX or Haiku, of "
+        "benchmarks.model_interface.Model",
         model if isinstance(model, type) else type(model),
     )
-    init_variables = functools.partial(linen.init_variables, model)
     with _attribute_errors(
         f"{field}.model failed on the training inputs",
-        "Its __call__ must take one batch of inputs, and may take one of the flags "
-        f"{list(linen.TRAINING_FLAGS)}.",
+        "A Linen module's __call__ must take one batch of inputs, and may take a mode "
+        "flag such as train. A Model's init must return (params, state), and its apply "
+        "(outputs, state).",
     ):
-        variables = jax.jit(init_variables)(jax.random.key(0), data.train.x[:1])
-    compute_loss = jax.jit(functools.partial(linen.compute_evaluation_loss, workload))
+        variables = jax.jit(functools.partial(training.init_model, workload))(data, 0)
+        network = training.make_evaluation_network(workload, variables)
+        outputs = jax.eval_shape(network, data.train.x[:1])
+    if workload.loss is models.compute_supervised_loss and getattr(outputs, "ndim", 0):
+        _check_labels(f"{field}.dataset", data, class_count=outputs.shape[-1])
+    compute_loss = jax.jit(
+        functools.partial(training.compute_evaluation_loss, workload)
+    )
     with _attribute_errors(
         f"{field}.model or .loss failed in evaluation mode",
         "The loss must take the network and a split. The default loss requires one "

@@ -1,6 +1,6 @@
 """A custom workload and a custom optimizer. Copy this file anywhere, edit it, and run:
 
-python -m benchmarks.study --records example.py --baseline FCAdam
+python -m benchmarks.study --records example.py --trials 32
 """
 
 import flax.linen as nn

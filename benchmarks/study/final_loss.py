@@ -5,9 +5,8 @@ import functools
 from jax.typing import ArrayLike
 
 from benchmarks.data import Data
-from benchmarks.linen import compute_evaluation_loss
 from benchmarks.optimizers import Hyperparameters, Optimizer
-from benchmarks.training import train_with_cosine_decay
+from benchmarks.training import compute_evaluation_loss, train_with_cosine_decay
 from benchmarks.tuning.results import Cost, Schema
 from benchmarks.tuning.trial_runner import Measurements, Objective
 from benchmarks.workloads import Workload

@@ -29,7 +29,7 @@ ALPHAS = (0.9, 0.5)
 # A change in the miss rate below this counts as equivalent.
 MARGIN = 0.05
 # The values of the column `stage`.
-SEARCH_STAGE, EVALUATION_STAGE = "search", "missed"
+SEARCH_STAGE, EVALUATION_STAGE = "search", "evaluation"
 
 
 def rastrigin(x: jax.Array) -> jax.Array:

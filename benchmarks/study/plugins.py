@@ -10,7 +10,6 @@ from pathlib import Path
 
 from benchmarks.optimizers import Optimizer, SearchSpace
 from benchmarks.ranges import SCALES, Range
-from benchmarks.study import results
 from benchmarks.study.final_loss import SCHEMA
 from benchmarks.study.registry import BUILT_IN, Registry
 from benchmarks.tuning.results import METADATA_COLUMNS
@@ -22,12 +21,6 @@ RESERVED_HYPERPARAMETERS = (
     EFFECTIVE_LEARNING_RATE,
     *METADATA_COLUMNS,
     *SCHEMA.get_columns(),
-)
-RESERVED_TASKS = (
-    *BUILT_IN.workloads,
-    results.PILOT,
-    results.LOCAL_MINIMA,
-    results.LONG_HISTORY,
 )
 SEE_EXAMPLE = "See benchmarks/study/example.py."
 
@@ -68,14 +61,16 @@ def _read_registry(path: Path) -> Registry:
             f"--records {path} defines no new workload or optimizer. Define WORKLOADS "
             f"or OPTIMIZERS in it, as a dict by name. {SEE_EXAMPLE}"
         )
-    for name, workload in plugin.workloads.items():
-        _check_workload(name, workload)
-    known_names = list(BUILT_IN.merge(plugin).optimizers)
+    optimizers = BUILT_IN.merge(plugin).optimizers
+    known_names = list(optimizers)
     for name, optimizer in plugin.optimizers.items():
         field = f"OPTIMIZERS[{name!r}]"
         _check_space(f"{field}.space", optimizer.space)
         is_known = optimizer.base in known_names
         require(is_known, f"{field}.base", f"one of {known_names}", optimizer.base)
+    hyperparameters = {"weight_decay"}.union(*(x.space for x in optimizers.values()))
+    for name, workload in plugin.workloads.items():
+        _check_workload(name, workload, sorted(hyperparameters))
     return plugin
 
 
@@ -103,11 +98,9 @@ def _is_positive_int(value: object) -> bool:
     return isinstance(value, numbers.Integral) and int(value) > 0
 
 
-def _check_workload(name: str, workload: Workload) -> None:
+def _check_workload(name: str, workload: Workload, hyperparameters: list[str]) -> None:
     field, steps = f"WORKLOADS[{name!r}]", workload.steps
     batch_size, margin = workload.batch_size, workload.margin
-    expected = f"a new name, and not one of {RESERVED_TASKS}"
-    require(name not in RESERVED_TASKS, "A key of WORKLOADS", expected, name)
     expected = "a function that returns a benchmarks.data.Data"
     require(
         callable(workload.dataset), f"{field}.dataset", expected, type(workload.dataset)
@@ -118,6 +111,9 @@ def _check_workload(name: str, workload: Workload) -> None:
     is_valid = isinstance(margin, numbers.Real) and margin > 0
     require(is_valid, f"{field}.margin", "a positive fraction, such as 0.05", margin)
     _check_space(f"{field}.ranges", workload.ranges)
+    for key in workload.ranges:
+        expected = f"the hyperparameter of an optimizer, one of {hyperparameters}"
+        require(key in hyperparameters, f"A key of {field}.ranges", expected, key)
 
 
 def _check_space(field: str, space: SearchSpace) -> None:

@@ -4,7 +4,8 @@
 test loss with the margins in `workloads.py`. The published study has further stages:
 
 - Ablation: each candidate runs on the evaluation seeds with one option changed.
-- Transfer: each candidate runs with hyperparameters converted from its base's.
+- Transfer: each candidate runs with hyperparameters converted from its base's, and
+  the base runs as a control.
 - Confirmation: if a candidate beats its base on an uncorrected 95% interval, all
   optimizers with that base run at a second model size, on new seeds and with unchanged
   hyperparameters.
@@ -16,7 +17,9 @@ test loss with the margins in `workloads.py`. The published study has further st
 import jax
 
 from benchmarks.data import CONTEXT_LENGTH
+from benchmarks.optimizers import OPTIMIZERS
 from benchmarks.tuning.budget import Budget
+from benchmarks.workloads import WORKLOADS, Workload
 
 # The optimizers of the published study. A task runs those that have one of its bases.
 STUDIED_OPTIMIZERS = (
@@ -35,7 +38,7 @@ BUDGET = Budget(
     max_expansion_count=5,  # A loss that ignores a hyperparameter can cause any number.
     search_seed=0,
     sweep_seeds=range(10, 12),
-    rerun_seeds=range(30, 35),
+    selection_seeds=range(30, 35),
     evaluation_seeds=range(100, 120),
 )
 REFINED_BUDGET = BUDGET._replace(
@@ -57,9 +60,9 @@ ABLATIONS: dict[str, dict[str, object]] = {
 }
 CONFIRMATION_SEEDS = range(200, 230)
 
-# The transfer rule is selected on these tasks, and is evaluated on all others.
-PILOT_TASKS = ("co2", "digits")
-PILOT_SEEDS, TRANSFER_SEEDS = range(20, 26), range(100, 120)
+# The transfer rule was developed on the other two tasks.
+TRANSFER_TASKS = ("etth1", "addition", "shakespeare", "burgers")
+TRANSFER_SEEDS = range(100, 120)
 
 # Each task, and the type of a batch of its inputs, from which the state size follows.
 LONG_HISTORY_TASKS = {
@@ -68,3 +71,24 @@ LONG_HISTORY_TASKS = {
 }
 LONG_HISTORY_CANDIDATE = "FCAdam scheduled"
 LONG_HISTORY_BASELINES = ("Adam", "FCAdam", "AdEMAMix", "Muon")
+
+
+def list_optimizers(task: str) -> list[str]:
+    """Returns the optimizers that the published study runs on `task`."""
+    bases = WORKLOADS[task].bases
+    names = [name for name in STUDIED_OPTIMIZERS if OPTIMIZERS[name].base in bases]
+    if task in LONG_HISTORY_TASKS:
+        names += [LONG_HISTORY_CANDIDATE, *LONG_HISTORY_BASELINES]
+    return list(dict.fromkeys(names))
+
+
+def get_budget(workload: Workload, trial_count: int | None = None) -> Budget:
+    """Returns the published budget, or one with `trial_count` trials in all."""
+    budget = REFINED_BUDGET if workload.refined else BUDGET
+    if trial_count is None:
+        return budget
+    return budget._replace(
+        trial_count=trial_count,
+        finalist_count=min(max(2, trial_count // 8), budget.finalist_count),
+        refinement_counts=(),
+    )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from benchmarks.optimizers import OPTIMIZERS, Optimizer
+from benchmarks.study import long_run_protocol
 from benchmarks.workloads import WORKLOADS, Workload
 
 
@@ -21,5 +22,5 @@ class Registry(NamedTuple):
         )
 
 
-BUILT_IN = Registry(WORKLOADS, OPTIMIZERS)
+BUILT_IN = Registry({**WORKLOADS, **long_run_protocol.WORKLOADS}, OPTIMIZERS)
 EMPTY = Registry({}, {})

@@ -5,17 +5,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.common import cli
+from benchmarks.study import long_run_protocol, protocol
 from benchmarks.study.plugins import SpecificationError, require
-from benchmarks.study.protocol import PILOT_TASKS
 from benchmarks.study.registry import BUILT_IN, Registry
-from benchmarks.study.results import LOCAL_MINIMA, LONG_HISTORY, PILOT
+from benchmarks.study.results import LOCAL_MINIMA
+from benchmarks.workloads import WORKLOADS
 
 
 class Selection(NamedTuple):
-    """What to run. Without `optimizers`, that is every stage of the published study."""
+    """What to run.
+
+    Attributes:
+        tasks: The names of the tasks.
+        optimizers: The names of the optimizers. `None` means all published ones.
+        is_custom: Whether to tune and compare them, instead of running the stages of
+            the published study.
+    """
 
     tasks: list[str]
-    optimizers: list[str] | None = None
+    optimizers: list[str] | None
+    is_custom: bool
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +47,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--optimizers",
         nargs="+",
         metavar="NAME",
-        help="default: the optimizers in --records, or else FCAdam",
+        help="default: the optimizers in --records, or else FCAdam. With "
+        "--publish, only their published rows are replaced",
     )
     parser.add_argument(
         "--baseline",
@@ -46,48 +56,65 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="the optimizer to compare with; default: each optimizer's base",
     )
     parser.add_argument(
-        "--guide-only",
-        dest="transfer_only",
-        action="store_true",
-        help="rerun only the evaluation of adjust_hyperparameters",
+        "--trials",
+        dest="trial_count",
+        type=int,
+        metavar="COUNT",
+        help=f"trials per optimizer; default: {protocol.BUDGET.trial_count}",
     )
-    for workload in BUILT_IN.workloads.values():
+    for workload in WORKLOADS.values():
         if workload.download:
             cli.add_dataset_option(parser, workload.download.option)
     cli.add_output_directory_option(parser, "outputs")
 
 
+def list_published_optimizers(task: str) -> list[str]:
+    """Returns the optimizers that the published study runs on `task`."""
+    if task in long_run_protocol.WORKLOADS:
+        return long_run_protocol.list_optimizers(task)
+    return protocol.list_optimizers(task) if task in WORKLOADS else []
+
+
 def resolve_selection(args: argparse.Namespace, plugin: Registry) -> Selection:
     """Applies the defaults of `--tasks` and `--optimizers`, and validates both."""
-    is_custom = bool(args.plugin_path or args.optimizers or args.baseline)
-    for option, is_set in (
-        ("--publish", args.publish),
-        ("--guide-only", args.transfer_only),
-    ):
-        if is_set and (is_custom or args.quick):
-            raise SpecificationError(
-                f"{option} applies only to the published study. Omit it, or omit "
-                "--quick, --records, --optimizers and --baseline."
-            )
-    registry = BUILT_IN.merge(plugin)
-    known_tasks = list(registry.workloads)
-    if args.transfer_only:
-        known_tasks = [task for task in known_tasks if task not in PILOT_TASKS]
-    elif not is_custom:
-        known_tasks = [PILOT, *known_tasks, LONG_HISTORY, LOCAL_MINIMA]
+    if args.trial_count is not None:
+        require(args.trial_count >= 2, "--trials", "at least 2", args.trial_count)
+        if args.quick:
+            raise SpecificationError("--trials is not allowed with --quick; omit one.")
+    is_custom = bool(args.plugin_path or args.baseline or args.trial_count)
+    if is_custom and args.publish:
+        raise SpecificationError(
+            "--publish applies only to the published study. Omit it, or omit "
+            "--records, --baseline and --trials."
+        )
+    if is_custom or (args.optimizers and not args.publish):
+        return _resolve_custom_selection(args, plugin)
 
-    default_tasks = known_tasks
-    if plugin.workloads:
-        default_tasks = list(plugin.workloads)
-    elif args.quick:
-        default_tasks = ["digits"] if is_custom else ["digits", LOCAL_MINIMA]
-    tasks = list(dict.fromkeys(args.tasks or default_tasks))
+    known_tasks = [*BUILT_IN.workloads, LOCAL_MINIMA]
+    default_tasks = ["digits", LOCAL_MINIMA] if args.quick else known_tasks
+    tasks = _resolve_tasks(args.tasks or default_tasks, known_tasks)
+    if args.optimizers:
+        known_names = sorted({x for t in tasks for x in list_published_optimizers(t)})
+        for name in args.optimizers:
+            require(name in known_names, "--optimizers", f"among {known_names}", name)
+        names = set(args.optimizers)
+        tasks = [task for task in tasks if names & {*list_published_optimizers(task)}]
+    return Selection(tasks, args.optimizers, is_custom=False)
+
+
+def _resolve_custom_selection(args: argparse.Namespace, plugin: Registry) -> Selection:
+    registry = BUILT_IN.merge(plugin)
+    default_tasks = list(plugin.workloads or (["digits"] if args.quick else WORKLOADS))
+    tasks = _resolve_tasks(args.tasks or default_tasks, list(registry.workloads))
+    default_name = "Adam" if args.baseline == "FCAdam" else "FCAdam"
+    names = args.optimizers or list(plugin.optimizers) or [default_name]
+    return Selection(tasks, _add_baselines(names, args.baseline, registry), True)
+
+
+def _resolve_tasks(tasks: list[str], known_tasks: list[str]) -> list[str]:
     for task in tasks:
         require(task in known_tasks, "--tasks", f"among {known_tasks}", task)
-    if not is_custom:
-        return Selection(tasks)
-    names = args.optimizers or list(plugin.optimizers) or ["FCAdam"]
-    return Selection(tasks, _add_baselines(names, args.baseline, registry))
+    return list(dict.fromkeys(tasks))
 
 
 def _add_baselines(

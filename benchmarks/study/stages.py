@@ -1,10 +1,11 @@
 """The stages of the published study on one workload."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from benchmarks.study import protocol, transfer_rules
+from benchmarks.optimizers import OPTIMIZERS
+from benchmarks.study import protocol, transfer
 from benchmarks.tuning import search
 from benchmarks.tuning.budget import Budget
 from benchmarks.tuning.results import Runs, Stage, concatenate_runs
@@ -12,34 +13,51 @@ from benchmarks.tuning.statistics import compare_tuned
 from benchmarks.tuning.trial_runner import TrialRunner
 
 
-def run_all_stages(
+def run_task(
+    task: str,
     runner: TrialRunner,
     make_resized_runner: Callable[[], TrialRunner],
-    base: str,
     budget: Budget,
-    evaluate_transfer: bool,
+    names: Sequence[str],
+    published: Runs | None = None,
 ) -> Runs:
-    """Returns the runs of every studied optimizer that has this `base`."""
-    names = search.group_by_base(runner, protocol.STUDIED_OPTIMIZERS)[base]
-    candidates = [name for name in names if name in protocol.CANDIDATES]
-    tuned = search.tune_and_evaluate(runner, names, budget)
-    all_runs = [tuned]
-    for name in candidates:
-        all_runs += run_ablations(runner, name, tuned, budget)
-        if evaluate_transfer and name in transfer_rules.DECAY_NAMES:
-            all_runs.append(transfer_rules.evaluate_transfer(runner, name, tuned))
+    """Runs every stage of the named optimizers. The others' runs are `published`."""
+    added_names = list(names)
+    if published is None:
+        added_names = [x for x in names if x not in protocol.STUDIED_OPTIMIZERS]
+        studied_names = [x for x in names if x not in added_names]
+        published = search.tune_and_evaluate(runner, studied_names, budget)
+    tuned = search.replace_optimizers(runner, added_names, published, budget)
 
-    differences = (compare_tuned(tuned, name, base) for name in candidates)
-    if any(difference.compute_interval()[1] < 0 for difference in differences):
-        resized_runner = make_resized_runner()
-        for name in names:
-            trials = {"tuned": tuned.get_best_hyperparameters(name)}
-            all_runs.append(
-                resized_runner.run_trials(
-                    Stage.CONFIRMATION, name, trials, protocol.CONFIRMATION_SEEDS
-                )
-            )
+    all_runs = [tuned]
+    for name in names:
+        if name in protocol.CANDIDATES:
+            all_runs += run_ablations(runner, name, tuned, budget)
+        has_transfer = name in transfer.CANDIDATES + transfer.BASES
+        if has_transfer and task in protocol.TRANSFER_TASKS:
+            all_runs.append(transfer.run_transfer(runner, name, tuned))
+    all_runs += run_confirmations(make_resized_runner, tuned)
     return concatenate_runs(all_runs)
+
+
+def run_confirmations(
+    make_resized_runner: Callable[[], TrialRunner], tuned: Runs
+) -> Iterator[Runs]:
+    """Yields the missing runs at the second size, for each base that was beaten."""
+    names = [x for x in tuned.list_optimizers() if x in protocol.STUDIED_OPTIMIZERS]
+    confirmed_names = tuned.select(stage=Stage.CONFIRMATION).list_optimizers()
+    for candidate in (name for name in names if name in protocol.CANDIDATES):
+        base = OPTIMIZERS[candidate].base
+        group = [name for name in names if OPTIMIZERS[name].base == base]
+        is_better = compare_tuned(tuned, candidate, base).compute_interval()[1] < 0
+        if not is_better and not set(group) & set(confirmed_names):
+            continue
+        runner = make_resized_runner()
+        for name in (name for name in group if name not in confirmed_names):
+            trials = {"tuned": tuned.get_best_hyperparameters(name)}
+            yield runner.run_trials(
+                Stage.CONFIRMATION, name, trials, protocol.CONFIRMATION_SEEDS
+            )
 
 
 def run_ablations(
@@ -57,10 +75,3 @@ def run_ablations(
         yield runner.run_trials(
             Stage.ABLATION, name, trials, budget.evaluation_seeds, **options
         )
-
-
-def run_long_history(runner: TrialRunner, published: Runs, budget: Budget) -> Runs:
-    """Returns the runs of the long history and of its unpublished baselines."""
-    names = [protocol.LONG_HISTORY_CANDIDATE, *protocol.LONG_HISTORY_BASELINES]
-    new_names = [name for name in names if name not in protocol.STUDIED_OPTIMIZERS]
-    return search.add_optimizers(runner, new_names, published, budget)

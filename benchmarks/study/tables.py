@@ -13,12 +13,11 @@ from benchmarks.common.formatting import (
     Row,
     Rows,
     TableBuilder,
-    format_hyperparameters,
     format_percent_change,
     round_significant,
 )
 from benchmarks.optimizers import OPTIMIZERS, get_label
-from benchmarks.study import comparisons, local_minima, protocol, transfer_rules
+from benchmarks.study import comparisons, local_minima, protocol
 from benchmarks.study.comparisons import Pairing
 from benchmarks.study.registry import BUILT_IN, Registry
 from benchmarks.study.results import (
@@ -28,7 +27,8 @@ from benchmarks.study.results import (
     load_results,
 )
 from benchmarks.tuning.comparisons import Comparison, Outcome, make_family
-from benchmarks.tuning.results import Runs, load_frame
+from benchmarks.tuning.results import Runs, Stage, load_frame
+from benchmarks.tuning.sampling import get_search_space
 from benchmarks.tuning.statistics import compute_paired_difference
 from benchmarks.workloads import WORKLOADS
 
@@ -38,6 +38,10 @@ OUTCOME_COLORS = {
     Outcome.EQUIVALENT: plotting.GREEN,
     Outcome.INCONCLUSIVE: "dimgrey",
 }
+UNDEFINED_NOTICE = (
+    "An outcome is undefined if a test loss is 0 or less, because losses are compared "
+    "as ratios. Use a harder task or fewer steps, or add a constant to the loss."
+)
 
 
 def _get_label_columns(task: str, name: str, registry: Registry = BUILT_IN) -> Row:
@@ -62,12 +66,15 @@ def build_interval_table(
     """Yields each comparison's change in test loss, interval and outcome."""
     for comparison in family:
         task, candidate, baseline = comparison.subject
-        low, high = comparison.compute_interval()
+        changes = comparison.difference.mean, *comparison.compute_interval()
+        mean, low, high = map(format_percent_change, changes)
+        if comparison.difference.is_undefined:
+            mean = low = high = "undefined"
         yield _get_label_columns(task, candidate, registry) | {
             "Baseline": get_label(baseline, registry.optimizers),
-            "Change in test loss": format_percent_change(comparison.difference.mean),
-            "95% interval, low": format_percent_change(low),
-            "95% interval, high": format_percent_change(high),
+            "Change in test loss": mean,
+            "95% interval, low": low,
+            "95% interval, high": high,
             "Outcome": comparison.get_outcome(),
         }
 
@@ -83,22 +90,23 @@ def build_ablation_table() -> Rows:
 
 
 def build_transfer_table() -> Rows:
-    """Yields each candidate and alpha, with and without adjusted hyperparameters."""
+    """Yields the change in test loss of each treatment. A clear one is bold."""
     rows: dict[tuple[str, str, float], Row] = {}
     for comparison in comparisons.compare_transfers(load_results()):
-        task, name, alpha, is_adjusted = comparison.subject
+        task, name, alpha, treatment = comparison.subject
         labels = _get_label_columns(task, name) | {"alpha": alpha}
         row = rows.setdefault((task, name, alpha), labels)
-        row |= _get_outcome_columns(
-            comparison, "Adjusted" if is_adjusted else "Unchanged"
-        )
+        is_clear = comparison.get_outcome() in (Outcome.BETTER, Outcome.WORSE)
+        change = format_percent_change(comparison.difference.mean)
+        row[f"Change in loss: {treatment}"] = f"**{change}**" if is_clear else change
     yield from rows.values()
 
 
 def build_long_history_table(results: Results) -> Rows:
     """Yields each optimizer's state size and loss, relative to the long history's."""
     family = comparisons.compare_long_history(results)
-    for task, runs in results.items():
+    for task in protocol.LONG_HISTORY_TASKS:
+        runs = results[task]
         yield _get_size_and_loss_columns(task, runs, protocol.LONG_HISTORY_CANDIDATE)
         for comparison in (x for x in family if x.subject.task == task):
             low, high = comparison.compute_interval()
@@ -136,28 +144,23 @@ def _get_size_and_loss_columns(task: str, runs: Runs, name: str) -> Row:
     }
 
 
-def build_hyperparameter_table() -> Rows:
-    """Yields each optimizer's best trial, and the geometric mean of its test loss."""
-    results = {**load_results(), **comparisons.merge_long_history_runs()}
+def build_hyperparameter_table(results: Results, registry: Registry = BUILT_IN) -> Rows:
+    """Yields what each optimizer searched, its best trial and its mean test loss."""
     for task, runs in results.items():
-        for name in runs.list_optimizers():
+        for name in runs.select(stage=Stage.EVALUATION).list_optimizers():
+            optimizer, workload = registry.optimizers[name], registry.workloads[task]
+            searched = ["learning_rate", *get_search_space(optimizer, workload.ranges)]
             best = runs.get_best_hyperparameters(name)
-            test_loss = runs.select_evaluation_runs(name).compute_mean_cost()
-            yield _get_label_columns(task, name) | {
-                "Test loss": f"{test_loss:#.4g}",
-                "Hyperparameters": format_hyperparameters(best),
+            evaluation = runs.select_evaluation_runs(name)
+            test_loss = f"{evaluation.compute_mean_cost():#.4g}"
+            yield _get_label_columns(task, name, registry) | {
+                "Test loss": "0 or less"
+                if evaluation.has_nonpositive_cost()
+                else test_loss,
+                "Searched hyperparameters, with their selected values": ", ".join(
+                    f"{key}={best[key]:.4g}" for key in searched
+                ),
             }
-
-
-def build_pilot_table() -> Rows:
-    """Yields the score of each decay rule, with its best learning-rate rule."""
-    scores = {x: transfer_rules.score_rules(x) for x in transfer_rules.DECAY_NAMES}
-    for decay_rule in transfer_rules.DecayRule:
-        row: Row = {"New momentum or b1": decay_rule}
-        for name, by_rule in scores.items():
-            best = min(x for rule, x in by_rule.items() if rule.decay == decay_rule)
-            row[f"{name}: change in validation loss"] = format_percent_change(best)
-        yield row
 
 
 def build_local_minima_table() -> Rows:
@@ -191,13 +194,6 @@ def build_local_minima_table() -> Rows:
     yield from rows.values()
 
 
-def build_machine_table() -> Rows:
-    """Yields the machines of the published runs."""
-    for path in sorted(RESULTS_DIRECTORY.glob("*.csv")):
-        for machine in load_frame(path).machine.unique():
-            yield {"Task": path.stem, "Machine": machine}
-
-
 TABLES: dict[str, TableBuilder] = {
     "verdicts": lambda: build_interval_table(
         comparisons.compare_with_bases(load_results())
@@ -208,15 +204,11 @@ TABLES: dict[str, TableBuilder] = {
     "confirmations": lambda: build_interval_table(
         comparisons.compare_confirmations(load_results())
     ),
-    "long-history-loss": lambda: build_long_history_table(
-        comparisons.merge_long_history_runs()
-    ),
+    "long-history-loss": lambda: build_long_history_table(load_results()),
     "ablations": build_ablation_table,
-    "guide": build_transfer_table,
-    "settings": build_hyperparameter_table,
-    "pilot": build_pilot_table,
-    "basin-verdicts": build_local_minima_table,
-    "study-machine": build_machine_table,
+    "transfer": build_transfer_table,
+    "hyperparameters": lambda: build_hyperparameter_table(load_results()),
+    "local-minima": build_local_minima_table,
 }
 
 
@@ -232,9 +224,9 @@ def draw_forest_plot(
     for index, comparison in enumerate(family):
         low, high = np.exp([-comparison.margin, comparison.margin])
         band = ax.barh(index, high - low, 0.8, low, color="gainsboro")
-        color = OUTCOME_COLORS[comparison.get_outcome()]
-        ax.hlines(index, *np.exp(comparison.compute_interval()), color=color)
-        ax.plot(np.exp(comparison.difference.mean), index, "o", color=color, ms=5)
+        if color := OUTCOME_COLORS.get(comparison.get_outcome()):
+            ax.hlines(index, *np.exp(comparison.compute_interval()), color=color)
+            ax.plot(np.exp(comparison.difference.mean), index, "o", color=color, ms=5)
         task, *names = comparison.subject
         ratio = " ÷ ".join(map(label_optimizer, names))
         labels.append(f"{registry.workloads[task].title}: {ratio}")
@@ -247,7 +239,7 @@ def draw_forest_plot(
     ax.set_yticks(range(len(family)), labels)
     outcomes = [comparison.get_outcome() for comparison in family]
     ax.secondary_yaxis("right").set_yticks(range(len(family)), outcomes)
-    ax.set_xlabel("Test loss ÷ equally tuned baseline's test loss (lower is better)")
+    ax.set_xlabel("Test loss ÷ tuned baseline's test loss (lower is better)")
     ax.invert_yaxis()
     ax.legend([band], ["Equivalence margin"], loc="upper left")
     return figure

@@ -88,7 +88,7 @@ def _hash_array(array: jax.Array) -> str:
 def _execute_batch(key: list[str], batch: _Batch) -> list[RunResult]:
     """Executes `batch`. Only joblib reads `key`."""
     shared_input = jax.device_put(batch.shared_input)
-    machine = "; ".join(" ".join(item) for item in timing.describe_machine().items())
+    machine = timing.format_machine()
 
     def execute_run(arguments: Arguments) -> RunResult:
         arrays = jax.device_get(batch.program(shared_input, *arguments))

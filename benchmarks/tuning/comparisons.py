@@ -14,6 +14,7 @@ class Outcome(enum.StrEnum):
     WORSE = "worse"
     EQUIVALENT = "equivalent"
     INCONCLUSIVE = "inconclusive"
+    UNDEFINED = "undefined"
 
 
 class Comparison[Subject](NamedTuple):
@@ -38,8 +39,10 @@ class Comparison[Subject](NamedTuple):
     def get_outcome(self) -> Outcome:
         """Returns the outcome, which is never `EQUIVALENT` if a cost was capped."""
         difference, (low, high) = self.difference, self.compute_interval()
+        if difference.is_undefined:
+            return Outcome.UNDEFINED
         if -self.margin < low and high < self.margin:
-            if difference.is_candidate_capped or difference.is_baseline_capped:
+            if difference.is_candidate_censored or difference.is_baseline_censored:
                 return Outcome.INCONCLUSIVE
             return Outcome.EQUIVALENT
         if high < 0:

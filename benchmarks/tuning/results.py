@@ -18,7 +18,7 @@ METADATA_COLUMNS = (
     "optimizer",
     "trial",
     "seed",
-    "task",
+    "step_count",
     "batch_size",
     "machine",
 )
@@ -27,26 +27,20 @@ METADATA_COLUMNS = (
 class Stage(enum.StrEnum):
     """The purpose of a run. The values are those in the CSV files."""
 
-    SWEEP = "scan"
-    SEARCH = "search"
-    RERUN = "rerun"
-    DISCARDED = "discarded"
-    EVALUATION = "judge"
+    SWEEP = enum.auto()
+    SEARCH = enum.auto()
+    SELECTION = enum.auto()
+    DISCARDED = enum.auto()
+    EVALUATION = enum.auto()
     # Only the study of final loss has these stages.
-    PILOT = "pilot"
-    ABLATION = "ablate"
-    TRANSFER = "guide"
-    CONFIRMATION = "confirm"
+    ABLATION = enum.auto()
+    TRANSFER = enum.auto()
+    CONFIRMATION = enum.auto()
+    TIMING = enum.auto()
 
 
 # These stages select hyperparameters, so they must not record an evaluation cost.
-SELECTION_STAGES = (
-    Stage.SWEEP,
-    Stage.SEARCH,
-    Stage.RERUN,
-    Stage.DISCARDED,
-    Stage.PILOT,
-)
+TUNING_STAGES = (Stage.SWEEP, Stage.SEARCH, Stage.SELECTION, Stage.DISCARDED)
 
 
 class Cost(NamedTuple):
@@ -72,7 +66,7 @@ class Schema(NamedTuple):
     def get_columns(self, stage: Stage = Stage.EVALUATION) -> list[str]:
         """Returns the columns of the measurements that runs in `stage` record."""
         columns = [*self.selection_cost]
-        if stage not in SELECTION_STAGES:
+        if stage not in TUNING_STAGES:
             columns += [*self.evaluation_cost, *self.extra_columns]
         return [column for column in columns if column]
 
@@ -95,6 +89,13 @@ class Runs:
         """Returns the runs that have none of `values` in `column`."""
         return Runs(self.frame[~self.frame[column].isin(list(values))], self.schema)
 
+    def remove_optimizers(self, names: Iterable[str]) -> "Runs":
+        """Returns the runs of all other optimizers, and the sweeps, which all share."""
+        is_removed = self.frame.optimizer.isin(list(names))
+        return Runs(
+            self.frame[~is_removed | (self.frame.stage == Stage.SWEEP)], self.schema
+        )
+
     def assign(self, **values: object) -> "Runs":
         """Returns the runs with each named column set to a constant."""
         return Runs(self.frame.assign(**values), self.schema)
@@ -104,18 +105,27 @@ class Runs:
         return list(self.frame.optimizer.unique())
 
     def get_log_costs(self, cost: Cost) -> pd.DataFrame:
-        """Returns the logarithms of the capped costs, as seeds by trials."""
+        """Returns the logarithms of the capped costs, as seeds by trials.
+
+        A cost of 0 or less counts as the smallest positive float32, so it ranks first.
+        """
         values = self.frame[cost.column]
         if cost.cap_column:
             values = np.fmin(values, self.frame[cost.cap_column])
-        frame = self.frame.assign(log_cost=np.log(values))
+        frame = self.frame.assign(
+            log_cost=np.log(np.maximum(values, np.finfo("float32").tiny))
+        )
         return frame.pivot(index="seed", columns="trial", values="log_cost")
 
-    def count_capped(self) -> int:
-        """Returns the number of runs whose evaluation cost is replaced by its cap."""
+    def count_censored(self) -> int:
+        """Returns the number of runs whose evaluation cost is censored at its cap."""
         column, cap_column = self.schema.evaluation_cost
         cap = self.frame[cap_column] if cap_column else np.inf
         return int((~(self.frame[column] < cap)).sum())
+
+    def has_nonpositive_cost(self) -> bool:
+        """Returns whether any evaluation cost is 0 or less, so that it has no ratio."""
+        return bool((self.frame[self.schema.evaluation_cost.column] <= 0).any())
 
     def compute_mean_cost(self) -> float:
         """Returns the geometric mean of the capped evaluation costs."""
@@ -134,13 +144,13 @@ class Runs:
         return row.drop(other_columns, errors="ignore").dropna().to_dict()
 
     def get_best_trial(self, optimizer: str) -> str:
-        """Returns the trial that the rerun stage selected for `optimizer`."""
-        return self.select(stage=Stage.RERUN, optimizer=optimizer).rank_trials()[0]
+        """Returns the trial that the selection stage selected for `optimizer`."""
+        return self.select(stage=Stage.SELECTION, optimizer=optimizer).rank_trials()[0]
 
     def get_best_hyperparameters(self, optimizer: str) -> Hyperparameters:
         """Returns the hyperparameters of the best trial of `optimizer`."""
-        reruns = self.select(stage=Stage.RERUN, optimizer=optimizer)
-        return reruns.get_hyperparameters(self.get_best_trial(optimizer))
+        finalist_runs = self.select(stage=Stage.SELECTION, optimizer=optimizer)
+        return finalist_runs.get_hyperparameters(self.get_best_trial(optimizer))
 
     def select_evaluation_runs(self, optimizer: str) -> "Runs":
         """Returns the runs of the best trial of `optimizer` on the evaluation seeds."""

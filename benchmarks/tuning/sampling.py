@@ -73,10 +73,11 @@ def sample_sobol_points(space: SearchSpace, point_count: int, seed: int) -> np.n
     """Returns Sobol points whose shared coordinates do not depend on `space`."""
     last_coordinate = max(assign_coordinates(space).values())
     dimension_count = max(SHARED_DIMENSION_COUNT, last_coordinate + 1)
-    points = qmc.Sobol(dimension_count, rng=seed).random(point_count)
-    shared_points = qmc.Sobol(SHARED_DIMENSION_COUNT, rng=seed).random(point_count)
+    exponent = (point_count - 1).bit_length()  # SciPy warns unless it is a power of 2.
+    points = qmc.Sobol(dimension_count, rng=seed).random_base2(exponent)
+    shared_points = qmc.Sobol(SHARED_DIMENSION_COUNT, rng=seed).random_base2(exponent)
     points[:, :SHARED_DIMENSION_COUNT] = shared_points
-    return points
+    return points[:point_count]
 
 
 def sample_refined_points(elite: np.ndarray, point_count: int, seed: int) -> np.ndarray:

@@ -23,7 +23,7 @@ BOUNDARY_FRACTION = 0.05
 
 
 class SearchResult(NamedTuple):
-    """The runs of one search and rerun, and the best trial's quantile in each range."""
+    """The runs of a search and selection, and the best trial's quantile per range."""
 
     runs: Runs
     best_quantiles: dict[str, float]
@@ -40,20 +40,26 @@ def tune_and_evaluate(
     return concatenate_runs(tables)
 
 
-def add_optimizers(
+def replace_optimizers(
     runner: TrialRunner, names: Sequence[str], existing: Runs, budget: Budget
 ) -> Runs:
-    """Returns the runs of more optimizers, on the ranges of the `existing` runs.
+    """Returns `existing` with new runs of the named optimizers, on the same ranges.
 
-    No range is expanded, because that would require repeating the `existing` searches.
+    No range is expanded, because that would require repeating the other searches.
     """
     budget = budget._replace(max_expansion_count=0)
-    return concatenate_runs(
-        search_and_evaluate(
-            runner, group, existing.select(stage=Stage.SWEEP, optimizer=base), budget
-        )
-        for base, group in group_by_base(runner, names).items()
-    )
+    tables = [existing.remove_optimizers(names)]
+    for base, group in group_by_base(runner, names).items():
+        sweep = existing.select(stage=Stage.SWEEP, optimizer=base)
+        tables.append(search_and_evaluate(runner, group, sweep, budget))
+    return concatenate_runs(tables)
+
+
+def count_runs(runner: TrialRunner, names: Sequence[str], budget: Budget) -> int:
+    """Returns the number of runs of `tune_and_evaluate`, if no range expands."""
+    sweep_count = len(group_by_base(runner, names))
+    sweep_run_count = len(SWEEP_GRID) * len(budget.sweep_seeds)
+    return sweep_count * sweep_run_count + len(names) * budget.count_runs()
 
 
 def group_by_base(runner: TrialRunner, names: Sequence[str]) -> dict[str, list[str]]:
@@ -82,8 +88,10 @@ def search_and_evaluate(
     center = SWEEP_GRID[sweep.rank_trials()[0]]
     tables = [searches := search_with_expansion(runner, names, center, budget)]
     for name in names:
-        reruns = searches.select(stage=Stage.RERUN, optimizer=name)
-        trials = {x: reruns.get_hyperparameters(x) for x in reruns.rank_trials()}
+        finalist_runs = searches.select(stage=Stage.SELECTION, optimizer=name)
+        trials = {
+            x: finalist_runs.get_hyperparameters(x) for x in finalist_runs.rank_trials()
+        }
         tables.append(
             runner.run_trials(Stage.EVALUATION, name, trials, budget.evaluation_seeds)
         )
@@ -107,7 +115,7 @@ def search_with_expansion(
     discarded: list[Runs] = []
     for expansion_count in itertools.count():
         results = [
-            search_and_rerun(runner, name, spaces[name], budget, expansion_count)
+            search_and_select(runner, name, spaces[name], budget, expansion_count)
             for name in names
         ]
         runs = concatenate_runs(result.runs for result in results)
@@ -119,14 +127,14 @@ def search_with_expansion(
     return concatenate_runs([*discarded, runs])
 
 
-def search_and_rerun(
+def search_and_select(
     runner: TrialRunner,
     name: str,
     space: SearchSpace,
     budget: Budget,
     sampling_seed: int,
 ) -> SearchResult:
-    """Runs one optimizer's search, its refinement rounds and its rerun."""
+    """Runs one optimizer's search, its refinement rounds and its selection."""
     optimizer = runner.optimizers[name]
     points: dict[str, np.ndarray] = {}
 
@@ -151,11 +159,13 @@ def search_and_rerun(
 
     finalists = runs.rank_trials()[: budget.finalist_count]
     trials = {trial: runs.get_hyperparameters(trial) for trial in finalists}
-    reruns = runner.run_trials(Stage.RERUN, name, trials, budget.rerun_seeds)
-    best_point = points[reruns.rank_trials()[0]]
+    finalist_runs = runner.run_trials(
+        Stage.SELECTION, name, trials, budget.selection_seeds
+    )
+    best_point = points[finalist_runs.rank_trials()[0]]
     coordinates = sampling.assign_coordinates(space)
     return SearchResult(
-        concatenate_runs([runs, reruns]),
+        concatenate_runs([runs, finalist_runs]),
         {key: best_point[coordinate] for key, coordinate in coordinates.items()},
     )
 

@@ -20,16 +20,18 @@ class Difference(NamedTuple):
         seed_error: The standard error from the evaluation seeds.
         seed_count: The number of evaluation seeds.
         selection_error: The standard error from the selection of hyperparameters.
-        is_candidate_capped: Whether the cap replaced the cost of any candidate run.
-        is_baseline_capped: Whether the cap replaced the cost of any baseline run.
+        is_candidate_censored: Whether the cap replaced the cost of any candidate run.
+        is_baseline_censored: Whether the cap replaced the cost of any baseline run.
+        is_undefined: Whether a cost was 0 or less, so that `mean` has no meaning.
     """
 
     mean: float
     seed_error: float
     seed_count: int
     selection_error: float = 0.0
-    is_candidate_capped: bool = False
-    is_baseline_capped: bool = False
+    is_candidate_censored: bool = False
+    is_baseline_censored: bool = False
+    is_undefined: bool = False
 
     def compute_interval(self, family_size: int = 1) -> tuple[float, float]:
         """Returns a 95% t-interval, Bonferroni-corrected for `family_size` of them."""
@@ -51,36 +53,47 @@ def compare_trials(candidate: Runs, baseline: Runs) -> Difference:
         for runs in (candidate, baseline)
     )
     return compute_paired_difference(*log_costs)._replace(
-        is_candidate_capped=candidate.count_capped() > 0,
-        is_baseline_capped=baseline.count_capped() > 0,
+        is_candidate_censored=candidate.count_censored() > 0,
+        is_baseline_censored=baseline.count_censored() > 0,
+        is_undefined=candidate.has_nonpositive_cost()
+        or baseline.has_nonpositive_cost(),
     )
 
 
-def compare_tuned(runs: Runs, candidate: str, baseline: str) -> Difference:
-    """Compares the best trials of two optimizers, including the selection variance."""
+def compare_tuned(
+    runs: Runs, candidate: str, baseline: str, baseline_runs: Runs | None = None
+) -> Difference:
+    """Compares the best trials of two optimizers, including the selection variance.
+
+    The baseline's runs are in `runs`, unless `baseline_runs` is given.
+    """
+    baseline_runs = baseline_runs or runs
     difference = compare_trials(
-        runs.select_evaluation_runs(candidate), runs.select_evaluation_runs(baseline)
+        runs.select_evaluation_runs(candidate),
+        baseline_runs.select_evaluation_runs(baseline),
     )
     resampled_differences = bootstrap_selected_cost(runs, candidate)
-    resampled_differences -= bootstrap_selected_cost(runs, baseline)
+    resampled_differences -= bootstrap_selected_cost(baseline_runs, baseline)
     return difference._replace(selection_error=np.nanstd(resampled_differences))
 
 
 def bootstrap_selected_cost(runs: Runs, optimizer: str) -> np.ndarray:
     """Returns the mean log evaluation cost of the best trial in each resample.
 
-    A resample draws the search's trials and the rerun's seeds with replacement, and
+    A resample draws the search's trials and the selection seeds with replacement, and
     selects the best finalist among those drawn. If there is none, its cost is NaN. All
     optimizers get the same resamples.
     """
     runs, schema = runs.select(optimizer=optimizer), runs.schema
-    rerun_costs = runs.select(stage=Stage.RERUN).get_log_costs(schema.selection_cost)
-    finalists = rerun_costs.columns
+    selection_costs = runs.select(stage=Stage.SELECTION).get_log_costs(
+        schema.selection_cost
+    )
+    finalists = selection_costs.columns
     trials = pd.Index(runs.select(stage=Stage.SEARCH).frame.trial)
-    is_trial_drawn, seed_indices = _draw_resamples(len(trials), len(rerun_costs))
+    is_trial_drawn, seed_indices = _draw_resamples(len(trials), len(selection_costs))
     is_finalist_drawn = is_trial_drawn[:, trials.get_indexer(finalists)]
 
-    mean_costs = rerun_costs.to_numpy()[seed_indices].mean(axis=1)
+    mean_costs = selection_costs.to_numpy()[seed_indices].mean(axis=1)
     best_indices = np.where(is_finalist_drawn, mean_costs, np.inf).argmin(axis=1)
     evaluation_runs = runs.select(stage=Stage.EVALUATION)
     evaluation_costs = evaluation_runs.get_log_costs(schema.evaluation_cost).mean()
@@ -90,7 +103,7 @@ def bootstrap_selected_cost(runs: Runs, optimizer: str) -> np.ndarray:
 
 @functools.cache
 def _draw_resamples(trial_count: int, seed_count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns which trials each bootstrap resample contains, and its rerun seeds."""
+    """Returns which trials each bootstrap resample contains, and its seeds."""
     rng = np.random.default_rng(0)
     probabilities = np.full(trial_count, 1 / trial_count)
     counts = rng.multinomial(trial_count, probabilities, RESAMPLE_COUNT)

@@ -93,7 +93,7 @@ def test_time_to_target_counts_steps_and_censored_runs(tmp_path):
     assert runs.frame.steps[0] == pytest.approx(expected_steps, 1e-3)
     assert runs.frame.test_loss[0] == pytest.approx(0.98**120, 1e-3)
     assert runs.rank_trials() == ["fast", "slow", "slower", "diverges"]
-    assert runs.count_capped() == 3
+    assert runs.count_censored() == 3
     assert runs.exclude("trial", ["fast"]).compute_mean_cost() == pytest.approx(100)
 
 
@@ -131,7 +131,7 @@ def test_censored_optimizer_is_never_reported_faster(censored, mean, outcome):
         mean,
         0.01,
         12,
-        is_candidate_capped=censored == "candidate",
-        is_baseline_capped=censored == "baseline",
+        is_candidate_censored=censored == "candidate",
+        is_baseline_censored=censored == "baseline",
     )
     assert results.get_censored_outcome(Comparison(None, difference, 0.1)) == outcome

@@ -42,11 +42,11 @@ def test_example_plugin_is_compared_with_fcadam(run_study, tmp_path, monkeypatch
     assert re.match(r"\| Diabetes +\| Adaptive +\| FCAdam +\| [+-]\d", row)
     assert (tmp_path / "out/verdicts.png").read_bytes().startswith(b"\x89PNG")
     runs = pd.read_csv(tmp_path / "out/diabetes.csv")
-    budgets = runs[runs.stage != "scan"].optimizer.value_counts()
+    budgets = runs[runs.stage != "sweep"].optimizer.value_counts()
     assert budgets.to_dict() == dict.fromkeys(["Adaptive", "FCAdam"], budgets.max())
     first = runs[runs.optimizer == "Adaptive"][:8]
     assert 0.1 <= first.kappa.min() < 0.2 < 5 < first.kappa.max() <= 10
-    evaluation = runs[runs.stage == "judge"]
+    evaluation = runs[runs.stage == "evaluation"]
     assert (evaluation.test_loss < evaluation.initial_test_loss).all()
     assert read_published_files() == published
 

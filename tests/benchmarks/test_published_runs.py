@@ -8,7 +8,7 @@ from benchmarks.convergence import results as convergence_results
 from benchmarks.optimizers import OPTIMIZERS
 from benchmarks.study import comparisons, protocol, results, stages
 from benchmarks.tuning import search
-from benchmarks.tuning.results import SELECTION_STAGES, Stage
+from benchmarks.tuning.results import TUNING_STAGES, Stage
 from benchmarks.tuning.trial_runner import Objective
 from benchmarks.workloads import WORKLOADS
 
@@ -41,13 +41,13 @@ def get_study_budget(task):
 
 def assert_selection_is_separate_from_evaluation(runs):
     frame = runs.frame
-    is_selection = frame.stage.isin(SELECTION_STAGES)
+    is_selection = frame.stage.isin(TUNING_STAGES)
     assert frame[is_selection][runs.schema.evaluation_cost.column].isna().all()
     assert not set(frame[is_selection].seed) & set(frame[~is_selection].seed)
 
 
 def assert_budgets_are_equal(runs):
-    stages = [Stage.SEARCH, Stage.DISCARDED, Stage.RERUN, Stage.EVALUATION]
+    stages = [Stage.SEARCH, Stage.DISCARDED, Stage.SELECTION, Stage.EVALUATION]
     run_counts = runs.frame[runs.frame.stage.isin(stages)].optimizer.value_counts()
     assert run_counts.nunique() == 1
 

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from benchmarks.study.transfer_rules import DecayRule, LearningRateRule
 
 from benchmarks.study import comparisons, local_minima, stages, tables, transfer_rules
 from benchmarks.study.final_loss import SCHEMA
 from benchmarks.study.protocol import BUDGET
-from benchmarks.study.transfer_rules import DecayRule, LearningRateRule
 from benchmarks.tuning.comparisons import Comparison
 from benchmarks.tuning.results import Runs, Stage
 from benchmarks.tuning.statistics import Difference
@@ -52,7 +52,7 @@ def test_diverged_optimizers_are_never_equivalent(
     frame = pd.DataFrame(
         {"stage": stage, "optimizer": name, "seed": seed, "test_loss": loss}
         for name, loss in [("FCAdam", candidate_loss), ("Adam", baseline_loss)]
-        for stage in (Stage.RERUN, Stage.EVALUATION, Stage.CONFIRMATION)
+        for stage in (Stage.SELECTION, Stage.EVALUATION, Stage.CONFIRMATION)
         for seed in range(3)
     )
     searches = frame.drop_duplicates("optimizer").assign(stage=Stage.SEARCH)

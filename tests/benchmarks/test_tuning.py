@@ -162,7 +162,9 @@ def test_interval_determines_test_outcome(mean, selection_error, outcome):
 def test_bootstrap_selects_second_best_when_best_is_not_sampled():
     rows = [{"stage": Stage.SEARCH, "trial": str(i)} for i in range(128)]
     for i in (0, 1):
-        rows.append({"stage": Stage.RERUN, "trial": str(i), "validation_loss": 1 + i})
+        rows.append(
+            {"stage": Stage.SELECTION, "trial": str(i), "validation_loss": 1 + i}
+        )
         rows.append(
             {"stage": Stage.EVALUATION, "trial": str(i), "test_loss": np.exp(i)}
         )
@@ -181,4 +183,4 @@ def test_diverged_run_has_initial_loss_of_same_split():
         trial="0", initial_validation_loss=0.1, initial_test_loss=np.e
     )
     assert runs.get_log_costs(SCHEMA.evaluation_cost)["0"].tolist() == [1, 1, 1, 0]
-    assert runs.count_capped() == 3
+    assert runs.count_censored() == 3
