@@ -1,11 +1,14 @@
 """The checks that CI runs after the README's test command. `nox --list` names them."""
 
 import json
-import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import nox
+
+sys.path.insert(0, str(Path(__file__).parent))  # nox does not add this directory.
+from tests.support import examples
 
 nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
@@ -36,11 +39,6 @@ def parametrize_versions(*names: str) -> Callable:
     return nox.parametrize("python,pins", params)
 
 
-def read_examples(page: Path) -> list[str]:
-    """Returns the Python code blocks of a Markdown page."""
-    return re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))
-
-
 @nox.session
 def lint(session: nox.Session) -> None:
     """Runs ruff on all code, mypy on the source, and type-checks the docs' examples."""
@@ -54,13 +52,8 @@ def lint(session: nox.Session) -> None:
 def check_example_types(session: nox.Session) -> None:
     """Type-checks each example of the README and the manual as a user's script."""
     directory = Path(session.create_tmp())
-    setup_code = read_examples(ROOT / "docs/recipes.md")[0]
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for index, code in enumerate(read_examples(page)):
-            script = directory / f"{page.stem}_{index}.py"
-            is_self_contained = re.search("(import|from) fcgd_optax", code)
-            prefix = "" if is_self_contained else setup_code
-            script.write_text(UNTYPED_SCRIPT_HEADER + prefix + code, "utf-8")
+    for name, code in examples.generate_scripts():
+        (directory / f"{name}.py").write_text(UNTYPED_SCRIPT_HEADER + code, "utf-8")
     # Optax ships no py.typed marker, so both checkers treat its types as unknown.
     config = {
         "useLibraryCodeForTypes": False,
@@ -113,7 +106,6 @@ def benchmarks(session: nox.Session) -> None:
     session.install("-e", ".[test]")
     session.run("pytest", "--quiet", "-n0", "-m", "integration", "tests/benchmarks")
     session.env.update(SKIP_LLVM_OPTIMIZATIONS)
-    session.run("python", "-m", "benchmarks.speed.leaves", "--counts=5")
     options = "--quick", f"--work={session.create_tmp()}"
     for name in ("speed", "study", "convergence"):
         session.run("python", "-m", f"benchmarks.{name}", *options)
@@ -146,4 +138,6 @@ import importlib.metadata, importlib.resources
 assert fcgd_optax.__version__ == importlib.metadata.version("fcgd-optax")
 assert loss < 1e-6 and (importlib.resources.files("fcgd_optax") / "py.typed").is_file()
 """
-    session.run("python", "-c", read_examples(ROOT / "README.md")[0] + checks)
+    session.run(
+        "python", "-c", examples.read_code_blocks(ROOT / "README.md")[0] + checks
+    )

@@ -1,6 +1,10 @@
 """Compiles GPT-2's optimizer step for one H100 and for four, and checks the programs.
 
 It requires the h100 extra, and no GPU. Nothing is run, so it reports no step time.
+
+Each leaf of the exact history starts with two kernels, one for the write and one for
+the sum. Float8 adds up to three, to find and store the leaf's scale. XLA then merges
+kernels across leaves of the same shape, which `_xla_gpu` controls.
 """
 
 import functools
@@ -22,6 +26,7 @@ from tqdm import tqdm
 
 from benchmarks.common import cli, timing
 from benchmarks.common.formatting import Rows, format_table, round_significant
+from benchmarks.common.pairwise import cover_combinations
 from benchmarks.common.paths import RESULTS_DIRECTORY
 from benchmarks.speed import configs
 from benchmarks.speed.cases import make_gpt2_leaves
@@ -133,16 +138,14 @@ UNCHECKED_PROGRAMS = [
 ]
 
 
-def is_in_pairwise_subset(program: Program) -> bool:
-    """Selects each optimizer once for each sharding strategy and for each axis type.
+def select_pairwise(programs: list[Program]) -> list[Program]:
+    """Omits sharded programs, but keeps every pair of their options.
 
-    Adam is always selected, because the limits are relative to it.
+    Adam is always kept, because the limits are relative to it.
     """
-    if program.sharding is None or program.optimizer == ADAM:
-        return True
-    index = ADAM_VARIANTS.index(program.optimizer)
-    index += SHARDING_STRATEGIES.index(program.sharding)
-    return program.axis_type == AXIS_TYPES[index % 2]
+    optional = {x: x for x in programs if x.sharding and x.optimizer != ADAM}
+    omitted = optional.keys() - cover_combinations(optional, size=2)
+    return [program for program in programs if program not in omitted]
 
 
 @functools.cache
@@ -254,6 +257,16 @@ def find_limit_violations(results: Results) -> Iterator[str]:
         if program in UNCHECKED_PROGRAMS:
             continue
         adam = results[program._replace(optimizer=ADAM)]
+        if program.sharding:
+            # XLA schedules the same all-gathers differently for each axis type, which
+            # alone changes Adam's temporary memory under ZeRO-1.
+            adam_bytes = max(
+                results[
+                    program._replace(optimizer=ADAM, axis_type=axis_type)
+                ].temporary_bytes_per_param
+                for axis_type in AXIS_TYPES
+            )
+            adam = adam._replace(temporary_bytes_per_param=adam_bytes)
         for name, limit in compute_limits(program, adam).items():
             if (actual := getattr(statistics, name)) > limit:
                 yield f"Expected {name} <= {limit:g}; got {actual} for {program}"
@@ -344,7 +357,7 @@ def main(argv: list[str] | None = None) -> None:
     compile_program(Program(ADAM), 1)  # Keeps XLA's start-up out of Adam's time.
     programs = CHECKED_PROGRAMS + (UNCHECKED_PROGRAMS if args.publish else [])
     if args.pairwise:
-        programs = list(filter(is_in_pairwise_subset, programs))
+        programs = select_pairwise(programs)
     results = {
         program: compile_program(program, args.layer_count)
         for program in tqdm(programs, unit="program")

@@ -13,7 +13,7 @@ from benchmarks.speed import tables as speed
 from benchmarks.study import long_run_tables
 from benchmarks.study import tables as study
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *ROOT.glob("docs/*.md")]
 TABLES = {
     **speed.TABLES,
     **convergence.TABLES,
@@ -24,7 +24,6 @@ FIGURES: dict[str, Callable[[], Figure]] = {
     "final-loss": study.draw_forest_plot,
     "convergence": convergence.draw_figure,
     "long-runs": long_run_tables.draw_figure,
-    "speed": speed.draw_figure,
 }
 
 

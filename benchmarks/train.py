@@ -22,7 +22,7 @@ from benchmarks.convergence.time_to_target import (
 from benchmarks.data import Data
 from benchmarks.model_interface import Variables
 from benchmarks.optimizers import FIXED_ALPHAS, OPTIMIZERS, Hyperparameters, get_label
-from benchmarks.tuning.results import Runs, Stage
+from benchmarks.tuning.results import Runs
 from benchmarks.workloads import WORKLOADS
 
 TASK, SEEDS = "co2", range(600, 608)
@@ -44,12 +44,9 @@ class Result(NamedTuple):
 
 def select_optimizers(tuned: Runs) -> list[str]:
     """Returns each base optimizer and its candidate. FCGD has its best fixed alpha."""
-
-    def get_selection_cost(name: str) -> float:
-        finalist_runs = tuned.select(stage=Stage.SELECTION, optimizer=name)
-        return finalist_runs.get_log_costs(tuned.schema.selection_cost).mean().min()
-
-    fcgd = min((f"FCGD {alpha}" for alpha in FIXED_ALPHAS), key=get_selection_cost)
+    fcgd = min(
+        (f"FCGD {alpha}" for alpha in FIXED_ALPHAS), key=tuned.compute_selection_cost
+    )
     return ["SGD", fcgd, "Momentum", "FCSGD", "Adam", "FCAdam"]
 
 

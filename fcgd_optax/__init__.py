@@ -15,7 +15,7 @@ from fcgd_optax._state_sharding import state_shardings
 from fcgd_optax._transform import scale_by_fcgd, scale_by_fcgd_ema, scale_by_history
 from fcgd_optax._weights import expected_gain, gl_weights
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "ScaleByFcgdEmaState",
     "ScaleByFcgdFloat8State",

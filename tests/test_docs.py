@@ -13,28 +13,16 @@ from flax import nnx
 
 import fcgd_optax
 from tests.support.assertions import assert_close, raises_with_words
+from tests.support.examples import (
+    PAGES,
+    SETUP_CODE,
+    generate_scripts,
+    read_code_blocks,
+    read_example,
+    read_section,
+)
 from tests.support.process import ROOT
 from tests.support.runners import run_with_scan
-
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-
-
-def read_code_blocks(page):
-    return re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))
-
-
-SETUP_CODE = read_code_blocks(ROOT / "docs/recipes.md")[0]
-
-
-def read_section(page_name, heading):
-    """Returns the text between `heading` and the next heading of a page in docs/."""
-    text = (ROOT / "docs" / page_name).read_text("utf-8")
-    return re.split(r"\n##+ ", text.split(f"# {heading}\n")[1])[0]
-
-
-def read_example(page_name, heading, index=0):
-    section = read_section(page_name, heading)
-    return re.findall(r"(?s)```python\n(.*?)```", section)[index]
 
 
 @functools.cache
@@ -58,16 +46,12 @@ def get_arrays(tree):
     return [np.asarray(leaf) for leaf in jax.tree.leaves(tree)]
 
 
-def generate_examples():
-    for page in PAGES:
-        for i, block in enumerate(read_code_blocks(page)):
-            is_self_contained = re.search("(import|from) fcgd_optax", block)
-            code = block if is_self_contained else SETUP_CODE + block
-            yield pytest.param(code, id=f"{page.name}-{i}")
-
-
-@pytest.mark.parametrize("code", list(generate_examples()))
+@pytest.mark.parametrize(
+    "code", [pytest.param(code, id=name) for name, code in generate_scripts()]
+)
 def test_documentation_example_runs(code):
+    if "from benchmarks" in code:
+        pytest.importorskip("pandas", reason="requires the benchmarks extra")
     run_code(code)
 
 

@@ -13,6 +13,8 @@ from pathlib import Path
 import cpuinfo
 import jax
 
+import fcgd_optax
+
 
 @functools.cache
 def describe_machine() -> dict[str, str]:
@@ -21,6 +23,7 @@ def describe_machine() -> dict[str, str]:
     if jax.default_backend() == "cpu":
         hardware = f"{cpuinfo.get_cpu_info()['brand_raw']}, {os.cpu_count()} cores"
     versions = {name: version(name) for name in ("jax", "optax", "flax")}
+    versions["fcgd_optax"] = fcgd_optax.__version__
     return {"hardware": hardware, "python": platform.python_version(), **versions}
 
 

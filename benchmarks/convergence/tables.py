@@ -1,5 +1,6 @@
 """The tables and the figure of the convergence benchmark."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -122,12 +123,12 @@ def build_speedup_table() -> Rows:
 TABLES: dict[str, TableBuilder] = {
     "theory": build_stability_table,
     "speed-ups": build_speedup_table,
-    "against-sgd": lambda: build_interval_table(load_results(), TEN_LAG_PAIRS),
-    "long-history-steps": lambda: build_interval_table(
-        load_results(), LONG_HISTORY_PAIRS
+    "speedup-intervals": lambda: itertools.chain(
+        build_interval_table(load_results(), TEN_LAG_PAIRS),
+        build_interval_table(load_results(), LONG_HISTORY_PAIRS),
     ),
     "against-bases": lambda: build_interval_table(load_results(), BASE_PAIRS),
-    "finishes": lambda: build_best_trial_table(load_results()),
+    "steps-to-target": lambda: build_best_trial_table(load_results()),
 }
 
 

@@ -47,12 +47,10 @@ LONG_HISTORY_OPTIMIZERS = (
 )
 FLATTENED_OPTIMIZERS = (
     ADAM,
+    ADAM._replace(flatten="small"),
     FCADAM,
-    *(x._replace(flatten="all") for x in (ADAM, FCADAM)),
-)
-PARTITIONED_OPTIMIZERS = (
-    *FLATTENED_OPTIMIZERS,
-    *(x._replace(flatten="small") for x in (ADAM, FCADAM)),
+    FCADAM._replace(flatten="small"),
+    FCADAM._replace(flatten="all"),
 )
 
 
@@ -160,9 +158,9 @@ def build_cases(quick: bool) -> dict[str, Case]:
         "500 leaves, flattened": Case(
             Problem(small_leaves), optimizers=FLATTENED_OPTIMIZERS
         ),
-        "transformer, flattened": Case(transformer, optimizers=PARTITIONED_OPTIMIZERS),
+        "transformer, flattened": Case(transformer, optimizers=FLATTENED_OPTIMIZERS),
         "8 matrices and 500 leaves, flattened": Case(
-            Problem(matrices + small_leaves), optimizers=PARTITIONED_OPTIMIZERS
+            Problem(matrices + small_leaves), optimizers=FLATTENED_OPTIMIZERS
         ),
         "transformer, scan": Case(transformer, partial(build_scan_step, length=4)),
         "LSTM, scan": Case(lstm, partial(build_scan_step, length=200), ALL_OPTIMIZERS),

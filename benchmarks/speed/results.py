@@ -59,9 +59,11 @@ def get_results_path(directory: Path, machine: Machine) -> Path:
 
 
 def read_cases(directory: Path, machine: Machine) -> dict[str, CaseResult]:
-    """Returns the cases that are saved for `machine`, if there are any."""
+    """Returns the cases saved for `machine` with this version of the library."""
     path = get_results_path(directory, machine)
-    return _read_run(path).cases if path.exists() else {}
+    saved = _read_run(path) if path.exists() else Run({}, {})
+    is_current = saved.machine.get("fcgd_optax") == machine["fcgd_optax"]
+    return saved.cases if is_current else {}
 
 
 def save_run(run: Run, directory: Path) -> Path:
@@ -75,19 +77,8 @@ def save_run(run: Run, directory: Path) -> Path:
 
 @functools.cache
 def load_results() -> list[Run]:
-    """Returns the published runs, from the newest JAX version to the oldest."""
-
-    def parse_jax_version(run: Run) -> list[int]:
-        return [int(part) for part in run.machine["jax"].split(".")[:3]]
-
-    runs = map(_read_run, sorted(RESULTS_DIRECTORY.glob("speed/*.json")))
-    return sorted(runs, key=parse_jax_version, reverse=True)
-
-
-def get_cases_by_device() -> dict[str, dict[str, CaseResult]]:
-    """Returns the published cases of each device on its newest JAX version."""
-    runs = reversed(load_results())
-    return {run.machine["hardware"]: run.cases for run in runs}
+    """Returns the published runs."""
+    return list(map(_read_run, sorted(RESULTS_DIRECTORY.glob("speed/*.json"))))
 
 
 def encode_config(config: OptimizerConfig) -> dict[str, object]:

@@ -1,17 +1,16 @@
-"""The tables and the figure on memory, step time and compilation."""
+"""The tables on memory and step time."""
 
-from collections.abc import Iterator, Sequence
+import itertools
 
 import jax
 import numpy as np
-from matplotlib.figure import Figure
 
 from benchmarks import h100
-from benchmarks.common import plotting, timing
+from benchmarks.common import timing
 from benchmarks.common.formatting import Row, Rows, TableBuilder, round_significant
 from benchmarks.common.memory import count_state_bytes
-from benchmarks.speed import accuracy, configs, leaves, results
-from benchmarks.speed.cases import PARTITIONED_OPTIMIZERS
+from benchmarks.speed import accuracy, configs, results
+from benchmarks.speed.cases import FLATTENED_OPTIMIZERS
 from benchmarks.speed.configs import (
     ADAM,
     ADAM_VARIANTS,
@@ -41,7 +40,7 @@ MIN_TRAFFIC_BYTES = {
 MAX_CACHE_BYTES = 2**27
 # JAX allocates three quarters of a 16 GB GPU by default.
 GPU_ALLOCATION_BYTES = 12e9
-NOT_MEASURED = ""
+NOT_MEASURED = "n/a"
 
 
 def compute_ratio(
@@ -104,30 +103,13 @@ def _format_milliseconds(case: CaseResult, config: OptimizerConfig) -> str:
     return f"{round_significant(milliseconds, 3):,g}"
 
 
-def _get_machine_columns(machine: Machine) -> Row:
-    return {"Device": machine["hardware"], "JAX": machine["jax"]}
+def _describe_device(machine: Machine) -> str:
+    return f"{machine['hardware']} (version {machine['fcgd_optax']})"
 
 
-def _select_cases(names: Sequence[str]) -> Iterator[tuple[str, str, CaseResult]]:
-    """Yields the device, name and result of those cases that are published."""
-    for device, cases in results.get_cases_by_device().items():
-        yield from ((device, name, cases[name]) for name in names if name in cases)
-
-
-def _select_bandwidth_bound_cases(
-    cpu_names: Sequence[str], gpu_name: str
-) -> Iterator[tuple[str, str, CaseResult]]:
-    """Yields the CPU cases, and for each GPU one case that dispatch does not limit.
-
-    That is GPT-2's GPU time where it is published, and `gpu_name` otherwise.
-    """
-    for device, cases in results.get_cases_by_device().items():
-        if timing.is_cpu(device):
-            names = cpu_names
-        else:
-            names = ["GPT-2" if "GPT-2" in cases else gpu_name]
-        for name in filter(cases.__contains__, names):
-            yield device, name, select_device_times(cases[name])
+def _get_cpu_cases() -> dict[str, CaseResult]:
+    runs = results.load_results()
+    return next(run.cases for run in runs if timing.is_cpu(run.machine["hardware"]))
 
 
 def build_case_table(case: CaseResult) -> Rows:
@@ -161,50 +143,43 @@ def build_timings_table() -> Rows:
     """Yields all measurements of every published case."""
     for run in results.load_results():
         for name, case in run.cases.items():
-            labels = _get_machine_columns(run.machine) | {"Case": name}
+            labels: Row = {"Device": _describe_device(run.machine), "Case": name}
             yield from (labels | row for row in build_case_table(case))
 
 
-def build_variants_table() -> Rows:
-    """Yields each variant's state size, memory traffic and step time."""
+def build_cost_table() -> Rows:
+    """Yields each variant's state size, and its time for the transformer on a CPU."""
     params = jax.ShapeDtypeStruct((10**6,), np.float32)
-    cases = list(
-        _select_bandwidth_bound_cases(
-            ["wide transformer", "wide transformer, long EMA"],
-            gpu_name="8 matrices, vmap of scan",
-        )
-    )
+    case = _get_cpu_cases()["transformer"]
     for config in ADAM_VARIANTS:
         state_bytes = count_state_bytes(config.make(), params) / params.size
-        traffic_ratio = MIN_TRAFFIC_BYTES[config] / MIN_TRAFFIC_BYTES[ADAM]
-        row: Row = {
+        yield {
             "Optimizer": config.label,
-            "State (bytes per parameter)": f"{state_bytes:.0f}",
-            "Minimum bytes read and written per step ÷ Adam's": f"{traffic_ratio:.1f}",
+            "Bytes per parameter": f"{state_bytes:.0f}",
+            "Step time (ms)": _format_milliseconds(case, config),
+            "Time ÷ Adam's": _format_ratio(case, config, ADAM),
         }
-        for device, _, case in cases:
-            header = f"Step time ÷ Adam's on {device}"
-            row.setdefault(header, "not measured")
-            if config in case.measurements:
-                row[header] = _format_ratio(case, config, ADAM)
-        yield row
 
 
-def build_headline_table() -> Rows:
+def build_naive_speedup_table() -> Rows:
     """Yields the exact history's time against its lower bound and the naive version."""
-    cases = _select_bandwidth_bound_cases(["conv net", "GPT-2"], "conv net")
-    for device, name, case in cases:
-        for config, naive in NAIVE_BASELINES.items():
-            bound_ratio = _format_bound_ratio(case, config, ".1f")
-            speedup = _format_ratio(case, naive, config)
-            yield {
-                "Device": device,
+    for machine, cases in results.load_results():
+        # Without GPU times, only the conv net is not limited by dispatch on the host.
+        names = (
+            ["transformer", "conv net", "GPT-2"] if "GPT-2" in cases else ["conv net"]
+        )
+        for name, config in itertools.product(names, NAIVE_BASELINES):
+            case = select_device_times(cases[name])
+            row: Row = {
+                "Device": _describe_device(machine),
                 "Model": name,
-                "Parameters (millions)": f"{case.parameter_bytes / 4e6:.0f}",
                 "Optimizer": config.label,
-                "Step time ÷ memory-bandwidth lower bound": bound_ratio,
-                "Speedup over the naive implementation": speedup,
+                "Time ÷ lower bound": _format_bound_ratio(case, config, ".1f"),
             }
+            for naive in NAIVE_BASELINES[config]:
+                call = "donated" if naive.is_donated else "not donated"
+                row[f"Speedup over naive, {call}"] = _format_ratio(case, naive, config)
+            yield row
 
 
 def build_peak_table() -> Rows:
@@ -227,81 +202,55 @@ def build_peak_table() -> Rows:
         }
 
 
-def build_calls_table() -> Rows:
-    """Yields the step time of the main optimizers in the cases of the manual."""
-    names = [
-        "transformer",
-        "conv net",
-        "8 matrices, vmap of scan",
-        "LSTM",
-        "transformer, not donated",
-        "transformer, MultiSteps",
-        "training: transformer, Linen",
-    ]
-    optimizers = [
-        configs.FCGD,
-        FCADAM,
-        configs.FCADAM_FLOAT8,
-        configs.FCADAM_EMA,
-        configs.FCADAM_LONG_EMA,
-        configs.NAIVE_FCADAM,
-    ]
-    for device, name, case in _select_cases(names):
-        labels = {"Device": device, "Case": name}
-        yield {**labels, "Adam's wall time (ms)": _format_milliseconds(case, ADAM)} | {
-            f"{config.label} (time ÷ Adam's)": _format_ratio(case, config, ADAM)
-            for config in optimizers
-        }
-
-
-def build_flatten_table() -> Rows:
-    """Yields the step time with and without `optax.flatten`, on three trees."""
-    trees = "500 leaves", "8 matrices and 500 leaves", "transformer"
-    for device, cases in results.get_cases_by_device().items():
-        cases = {
-            tree: cases[key] for tree in trees if (key := f"{tree}, flattened") in cases
-        }
-        for config in PARTITIONED_OPTIMIZERS if cases else ():
+def build_step_time_table() -> Rows:
+    """Yields the step time of FCAdam's variants in the cases of the manual."""
+    titles = {
+        "training: transformer, Linen": "Training a transformer",
+        "training: LSTM, Linen": "Training an LSTM",
+        "GPT-2": "Optimizer alone, GPT-2",
+        "conv net": "Optimizer alone, conv net",
+        "transformer": "Optimizer alone, transformer",
+        "transformer, not donated": "Optimizer alone, transformer, not donated",
+    }
+    variants = {
+        "Exact": FCADAM,
+        "Float8": configs.FCADAM_FLOAT8,
+        "10-lag EMA": configs.FCADAM_EMA,
+        "1,000-lag EMA": configs.FCADAM_LONG_EMA,
+    }
+    for machine, cases in results.load_results():
+        for name in filter(cases.__contains__, titles):
             yield {
-                "Device": device,
-                "Optimizer": config._replace(flatten=None).label,
-                "Flattened leaves": config.flatten or "none",
+                "Device": _describe_device(machine),
+                "Step": titles[name],
+                "Adam (ms)": _format_milliseconds(cases[name], ADAM),
                 **{
-                    f"Step time ÷ Adam's: {tree}": _format_ratio(
-                        case, config, ADAM, ".2f"
-                    )
-                    for tree, case in cases.items()
+                    f"{title} ÷ Adam": _format_ratio(cases[name], config, ADAM)
+                    for title, config in variants.items()
                 },
             }
 
 
-def build_compilation_table() -> Rows:
-    """Yields the kernel count and compile time of each variant for one H100."""
-    for config in ADAM_VARIANTS:
-        statistics = h100.load_results()[h100.Program(config)]
+def build_flatten_table() -> Rows:
+    """Yields the CPU step time with and without `optax.flatten`, on three trees."""
+    trees = "500 leaves", "8 matrices and 500 leaves", "transformer"
+    for config in FLATTENED_OPTIMIZERS:
         yield {
-            "Optimizer": config.label,
-            "Kernels": statistics.kernel_count,
-            "Compile time (CPU seconds)": f"{statistics.compile_seconds:.1f}",
+            "Optimizer": config._replace(flatten=None).label,
+            "Flattened leaves": config.flatten or "none",
+            **{
+                f"Time ÷ Adam's: {tree}": _format_ratio(
+                    _get_cpu_cases()[f"{tree}, flattened"], config, ADAM, ".2f"
+                )
+                for tree in trees
+            },
         }
 
 
-def build_leaves_table() -> Rows:
-    """Yields the published results of `benchmarks.speed.leaves`."""
-    for machine, measurements in leaves.load_results():
-        for row in leaves.build_table(measurements):
-            yield _get_machine_columns(machine) | row
-
-
-def build_h100_table(is_sharded: bool) -> Rows:
-    """Yields the donated programs that were compiled for four H100s, or for one."""
-    return h100.build_table(
-        {
-            program: statistics
-            for program, statistics in h100.load_results().items()
-            if program.call == "donated" and bool(program.sharding) == is_sharded
-        }
-    )
+def build_sharding_table() -> Rows:
+    """Yields the programs that were compiled for four H100s."""
+    programs = h100.load_results().items()
+    return h100.build_table({x: statistics for x, statistics in programs if x.sharding})
 
 
 def build_distance_table(is_long: bool) -> Rows:
@@ -319,7 +268,9 @@ def build_machine_table() -> Rows:
     """Yields the hardware and software of each published run."""
     for machine, cases in results.load_results():
         bandwidth = np.median([case.bytes_per_second for case in cases.values()])
-        yield _get_machine_columns(machine) | {
+        yield {
+            "Device": _describe_device(machine),
+            "JAX": machine["jax"],
             "Python": machine["python"],
             "Optax": machine["optax"],
             "Flax": machine["flax"],
@@ -328,46 +279,17 @@ def build_machine_table() -> Rows:
 
 
 TABLES: dict[str, TableBuilder] = {
-    "forms": build_variants_table,
-    "headline": build_headline_table,
+    "costs": build_cost_table,
+    "naive-speedups": build_naive_speedup_table,
     "peak": build_peak_table,
     "accuracy": lambda: accuracy.build_error_table(
         accuracy.load_results().rounding_errors
     ),
     "distances": lambda: build_distance_table(is_long=False),
     "long-distances": lambda: build_distance_table(is_long=True),
-    "calls": build_calls_table,
+    "step-times": build_step_time_table,
     "flatten": build_flatten_table,
-    "compilation": build_compilation_table,
     "timings": build_timings_table,
-    "leaves": build_leaves_table,
-    "h100": lambda: build_h100_table(is_sharded=False),
-    "four-cards": lambda: build_h100_table(is_sharded=True),
+    "sharded-programs": build_sharding_table,
     "speed-machine": build_machine_table,
 }
-
-
-def draw_figure() -> Figure:
-    """Draws the step time of each optimizer and its lower bound, on each device."""
-    panels = list(_select_bandwidth_bound_cases(["GPT-2"], gpu_name="conv net"))
-    figure, axes = plotting.make_figure(len(panels), 1, panel_height=3)
-    figure.set_figwidth(8)
-    colors = {ADAM: "grey", configs.NAIVE_FCADAM: plotting.ORANGE}
-    for ax, (device, name, case) in zip(axes, panels, strict=True):
-        for config in (*ADAM_VARIANTS, configs.NAIVE_FCADAM):
-            if config not in case.measurements:
-                continue
-            milliseconds = 1e3 * np.median(case.measurements[config].wall_seconds)
-            color = colors.get(config, plotting.SKY_BLUE)
-            bar = ax.barh(config.label, milliseconds, color=color)
-            ax.bar_label(bar, [_format_milliseconds(case, config)], padding=4)
-            if config in MIN_TRAFFIC_BYTES:
-                bound = milliseconds / compute_bound_ratio(case, config)
-                (marker,) = ax.plot(bound, config.label, "k|", markersize=14)
-        millions = case.parameter_bytes / 4e6
-        ax.set_title(f"{name}, {millions:.0f} million parameters, on {device}")
-        ax.set_xlabel("Step time (ms)")
-        ax.margins(x=0.1)
-        ax.invert_yaxis()
-        ax.legend([marker], ["Memory-bandwidth lower bound"], loc="upper right")
-    return figure

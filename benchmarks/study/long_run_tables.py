@@ -47,20 +47,11 @@ def _compute_time_ratio(task: str, runs: Runs, name: str) -> float:
     return _get_cost(runs, name, "step_seconds") / baseline_seconds
 
 
-def select_muon(runs: Runs) -> str:
-    """Returns the form of Muon that has the lower validation loss."""
-
-    def get_selection_cost(name: str) -> float:
-        finalist_runs = runs.select(stage=Stage.SELECTION, optimizer=name)
-        return finalist_runs.get_log_costs(runs.schema.selection_cost).mean().min()
-
-    return min(protocol.MUON_FORMS, key=get_selection_cost)
-
-
 def _list_compared_optimizers(runs: Runs) -> dict[str, str]:
     """Returns each optimizer's name by its label, with only the better form of Muon."""
     names = [x for x in runs.list_optimizers() if x not in protocol.MUON_FORMS]
-    return {get_label(name): name for name in names} | {"Muon": select_muon(runs)}
+    muon = min(protocol.MUON_FORMS, key=runs.compute_selection_cost)
+    return {get_label(name): name for name in names} | {"Muon": muon}
 
 
 def build_recipe_table(tasks: tuple[str, ...]) -> Rows:

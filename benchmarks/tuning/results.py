@@ -147,6 +147,11 @@ class Runs:
         """Returns the trial that the selection stage selected for `optimizer`."""
         return self.select(stage=Stage.SELECTION, optimizer=optimizer).rank_trials()[0]
 
+    def compute_selection_cost(self, optimizer: str) -> float:
+        """Returns the mean log selection cost of the best trial of `optimizer`."""
+        finalist_runs = self.select(stage=Stage.SELECTION, optimizer=optimizer)
+        return finalist_runs.get_log_costs(self.schema.selection_cost).mean().min()
+
     def get_best_hyperparameters(self, optimizer: str) -> Hyperparameters:
         """Returns the hyperparameters of the best trial of `optimizer`."""
         finalist_runs = self.select(stage=Stage.SELECTION, optimizer=optimizer)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import linalg
 
-from benchmarks import data, models
+from benchmarks import data, models, regression_data
 from benchmarks.workloads import WORKLOADS
 from tests.support.arrays import sample_normal
 
@@ -93,3 +94,27 @@ def test_downloaded_datasets_load(task, file, shape):
 @pytest.mark.parametrize("download", [data.ETTH1, data.SHAKESPEARE])
 def test_download_url_names_a_commit(download):
     assert re.search("/[0-9a-f]{40}/", download.url)
+
+
+def test_oscillator_targets_solve_the_differential_equation():
+    x, y = (values[:20] for values in regression_data.make_oscillator_data().test)
+    expected = []
+    for t, frequency, damping, x0, v0 in x * [1, 2, 0.225, 0.5, 2] + [
+        1,
+        4,
+        0.275,
+        1,
+        0,
+    ]:
+        matrix = np.array([[0, 1], [-(frequency**2), -2 * damping * frequency]])
+        expected.append((linalg.expm(t * matrix) @ [x0, v0])[0])
+    assert np.corrcoef(expected, y[:, 0])[0, 1] == pytest.approx(1, abs=1e-9)
+
+
+def test_field_splits_are_disjoint_and_pair_each_pixel_with_its_features():
+    pixels = np.arange(60.0).reshape(6, 10)
+    splits = regression_data.make_field_data(pixels)[:3]
+    x, y = (np.concatenate(arrays) for arrays in zip(*splits, strict=True))
+    indices = np.round(y[:, 0] * pixels.std() + pixels.mean()).astype(int)
+    assert sorted(indices) == list(range(60))
+    np.testing.assert_array_equal(x, regression_data.encode_pixels(6, 10)[indices])

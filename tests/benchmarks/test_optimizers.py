@@ -1,5 +1,6 @@
 """The optimizers that the registry builds, against independent computations."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from scipy import special
 
 from benchmarks import baselines
-from benchmarks.models import Transformer
+from benchmarks.models import MLP, Transformer
 from benchmarks.optimizers import OPTIMIZERS
 from benchmarks.tuning import sampling
 from fcgd_optax import fcadamw
@@ -82,3 +83,46 @@ def test_muon_orthogonalizes_every_kernel_including_attention():
     assert matrix_shapes == expected | dict.fromkeys(
         ["query", "key", "value", "out"], (8, 8)
     )
+
+
+def test_paper_ademamix_warms_up_the_half_life_from_b1():
+    tx = OPTIMIZERS["AdEMAMix paper"].make(
+        0, step_count=10, b1=0.5, b3=0.99, slow_ema_weight=5, learning_rate=1
+    )
+    fractions, start, end = np.arange(10) / 10, np.log(0.5), np.log(0.99)
+    b3 = np.exp(start * end / ((1 - fractions) * end + fractions * start))
+    updates, _ = run_with_scan(tx, np.ones(10, np.float32))
+    expected = 1 + 5 * fractions * (1 - np.cumprod(b3))
+    np.testing.assert_allclose(-updates, expected, rtol=1e-4)
+
+
+def find_muon_leaves(name, params):
+    """Returns whether Muon updates each leaf. Adam's rate is 0, so it updates none."""
+    tx = OPTIMIZERS[name].make(
+        0,
+        learning_rate=lambda step: 1.0,
+        b1=0.9,
+        b2=0.9,
+        adam_learning_rate_ratio=0.0,
+        weight_decay=0.0,
+    )
+    grads = jax.tree.map(lambda x: sample_normal(*x.shape), params)
+    updates, _ = jax.jit(tx.update)(grads, tx.init(grads), grads)
+    return [bool(leaf.any()) for leaf in jax.tree.leaves(updates)]
+
+
+def test_muon_updates_boxed_and_renamed_matrices():
+    matrix = np.zeros((3, 3))
+    params = {
+        "b": matrix[0],
+        "kernel": nn.Partitioned(matrix, ("x", None)),
+        "w": matrix,
+    }
+    assert find_muon_leaves("Muon", params) == [False, True, True]
+    with pytest.raises(ValueError, match="requires a weight matrix.*embedding"):
+        find_muon_leaves("Muon", {"embedding": matrix, "b": matrix[0]})
+
+
+def test_hidden_muon_leaves_the_input_and_output_layers_to_adam():
+    params = jax.eval_shape(MLP((3, 3, 3)).init, jax.random.key(0), np.zeros((1, 3)))
+    assert find_muon_leaves("Muon hidden", params)[1::2] == [False, True, False]

@@ -42,6 +42,9 @@ def test_example_plugin_is_compared_with_fcadam(run_study, tmp_path, monkeypatch
     assert re.match(r"\| Diabetes +\| Adaptive +\| FCAdam +\| [+-]\d", row)
     assert (tmp_path / "out/verdicts.png").read_bytes().startswith(b"\x89PNG")
     runs = pd.read_csv(tmp_path / "out/diabetes.csv")
+    selected = (tmp_path / "out/hyperparameters.md").read_text("utf-8")
+    assert re.search(r"FCAdam .*learning_rate=.*b1=.*b2=.*alpha=0\.\d", selected)
+    assert re.search(r"Adaptive .*kappa=\d", selected)
     budgets = runs[runs.stage != "sweep"].optimizer.value_counts()
     assert budgets.to_dict() == dict.fromkeys(["Adaptive", "FCAdam"], budgets.max())
     first = runs[runs.optimizer == "Adaptive"][:8]
@@ -68,6 +71,7 @@ def test_plugin_optimizer_takes_precedence_over_built_in_name(tmp_path):
 
 KAPPA, MODEL = 'Range(0.1, 10, "log")', "Regressor(), steps"
 NNX_MODEL = "__import__('flax.nnx').nnx.Dropout(0.1), steps"
+SPLIT = "split_in_order(table[:, :-1], table[:, -1:], 0.6, 0.8)"
 FORWARD = "x = nn.Dense(16)(x)"
 
 
@@ -82,7 +86,23 @@ FORWARD = "x = nn.Dense(16)(x)"
         ('{"kappa":', '{"learning_rate":', r"space.*study sets.*got 'learning_rate'"),
         ('{"kappa":', '{"kapa":', r"\['Adaptive'\].make.*kapa.*by name"),
         ('base="Adam"', 'base="adam"', r"base must.*'Adam'.*got 'adam'"),
-        ('"diabetes":', '"co2":', r"key of WORKLOADS.*new name.*got 'co2'"),
+        (
+            "steps=300",
+            "steps=300, ranges={'weight_decy': Range(1, 2)}",
+            r"ranges.*'kappa'.*'weight_decay'.*got 'weight_decy'",
+        ),
+        (
+            SPLIT,
+            "Data(*[(table[:120, :-1], table[:60, -1:])] * 3)",
+            "120 inputs and 60 targets in the train split",
+        ),
+        (
+            SPLIT,
+            "Data(*[(table[:, :-1], 2 * (table[:, -1] > 0) - 1)] * 3)",
+            "labels from 0 to 0.*got -?1 in the train",
+        ),
+        (SPLIT, "Data(table, table, table)", "train split must be a pair"),
+        (SPLIT, "table", "must return a benchmarks.data.Data"),
         ('"Adaptive":', '"a/b":', r"key of OPTIMIZERS.*slash.*got 'a/b'"),
         ("steps=300", "steps=3e2", r"\['diabetes'\].steps.*int; got 300.0"),
         ("load_data, Reg", "load_data(), Reg", r"\.dataset.*function"),
@@ -90,7 +110,7 @@ FORWARD = "x = nn.Dense(16)(x)"
         ("steps=300", "steps=300, loss=lambda *_: -1.0", r"\.loss.*positive.*-1.0"),
         (EXAMPLE, "records = {}", "Define WORKLOADS or OPTIMIZERS"),
         (MODEL, "Regressor, steps", r"model must be an instance.*got.*Regressor"),
-        (MODEL, NNX_MODEL, r"model must be.*to_linen.*got.*nnx"),
+        (MODEL, NNX_MODEL, r"model must be.*model_interface.Model.*got.*nnx"),
         (MODEL, "nn.Dropout(0.1), steps", r"model failed.*collection 'params'"),
         ("train: bool)", "mask, train: bool)", r"model failed.*missing.*'mask'"),
         ("deterministic=not train", "", r"model failed.*deterministic"),
@@ -111,7 +131,7 @@ def test_invalid_plugin_is_rejected_before_training(
     ("options", "pattern"),
     [
         ("--publish", "--publish.*--records"),
-        ("--guide-only", "--guide-only.*--records"),
+        ("--trials 1", "--trials must be at least 2; got 1"),
         ("--baseline fcadam", "--baseline must.*'FCAdam'.*got 'fcadam'"),
         ("--optimizers Other", "--optimizers must.*'Adaptive'.*got 'Other'"),
         ("--tasks pilot", "--tasks must.*'diabetes'.*got 'pilot'"),
@@ -141,3 +161,39 @@ def test_nonfinite_data_is_rejected_before_training(
         run_study(EXAMPLE.replace(line, edit + line))
     assert message in capsys.readouterr().err
     assert not list(tmp_path.rglob("output.pkl"))
+
+
+SEPARABLE_PLUGIN = """
+import flax.linen as nn
+import numpy as np
+from benchmarks.data import Data
+from benchmarks.workloads import Workload
+
+labels = np.arange(8) % 2
+pair = (100.0 * labels[:, None] - 50).tolist(), labels
+model = nn.Dense(2, kernel_init=nn.initializers.zeros)
+WORKLOADS = {"co2": Workload("Separable", lambda: Data(pair, pair, pair), model, 5)}
+"""
+
+
+def test_negative_label_is_rejected(run_study, capsys):
+    with pytest.raises(SystemExit):
+        run_study(SEPARABLE_PLUGIN.replace("(), labels", "(), 2 * labels - 1"))
+    assert re.search("from 0 to 1.*2 logits; got -1", capsys.readouterr().err)
+
+
+@pytest.mark.integration
+def test_study_of_only_a_workload_with_zero_loss(
+    run_study, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(
+        protocol, "BUDGET", protocol.BUDGET._replace(max_expansion_count=0)
+    )
+    run_study(SEPARABLE_PLUGIN, "--trials 6 --baseline FCAdam")
+    output = capsys.readouterr().out
+    runs = pd.read_csv(tmp_path / "out/co2.csv")
+    assert output.startswith(f"Starting {len(runs)} training runs")
+    assert runs[runs.stage == "search"].optimizer.value_counts().tolist() == [6, 6]
+    assert re.search(r"Separable +\| Adam +\| FCAdam +(\| undefined +){4}", output)
+    assert "test loss is 0 or less" in output
+    assert "nan" not in output

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.convergence import protocol as convergence_protocol
 from benchmarks.convergence import results as convergence_results
 from benchmarks.optimizers import OPTIMIZERS
-from benchmarks.study import comparisons, protocol, results, stages
+from benchmarks.study import long_run_protocol, long_runs, protocol, results, stages
 from benchmarks.tuning import search
 from benchmarks.tuning.results import TUNING_STAGES, Stage
 from benchmarks.tuning.trial_runner import Objective
@@ -18,9 +18,9 @@ class ReplayRunner:
 
     optimizers = OPTIMIZERS
 
-    def __init__(self, published, task):
+    def __init__(self, published, workload):
         self.published = published
-        self.objective = Objective(task, None, None, None, WORKLOADS[task].ranges)
+        self.objective = Objective("Replay", None, None, None, workload.ranges)
 
     def run_trials(self, stage, name, trials, seeds, **static_options):
         runs = self.published.select(stage=stage, optimizer=name)
@@ -33,10 +33,6 @@ class ReplayRunner:
             expected = [values[key] for values in trials.values()]
             np.testing.assert_allclose(actual[key], expected, rtol=1e-6)
         return runs
-
-
-def get_study_budget(task):
-    return protocol.REFINED_BUDGET if WORKLOADS[task].refined else protocol.BUDGET
 
 
 def assert_selection_is_separate_from_evaluation(runs):
@@ -55,32 +51,37 @@ def assert_budgets_are_equal(runs):
 @pytest.mark.parametrize("task", WORKLOADS)
 def test_study_requests_exactly_the_published_runs(task):
     published = results.load_results()[task]
-    runner = ReplayRunner(published, task)
-    replayed = [
-        stages.run_all_stages(
-            runner,
-            lambda: runner,
-            base,
-            get_study_budget(task),
-            evaluate_transfer=task not in protocol.PILOT_TASKS,
-        )
-        for base in WORKLOADS[task].bases
-    ]
-    assert sum(len(runs.frame) for runs in replayed) == len(published.frame)
+    runner = ReplayRunner(published, WORKLOADS[task])
+    budget, names = protocol.get_budget(WORKLOADS[task]), protocol.list_optimizers(task)
+    replayed = stages.run_task(task, runner, lambda: runner, budget, names)
+    assert len(replayed.frame) == len(published.frame)
     assert_selection_is_separate_from_evaluation(published)
     assert_budgets_are_equal(published)
 
 
-@pytest.mark.parametrize("task", protocol.LONG_HISTORY_TASKS)
-def test_long_history_study_requests_exactly_the_published_runs(task):
-    published = results.load_runs(results.LONG_HISTORY).select(task=task)
-    replayed = stages.run_long_history(
-        ReplayRunner(published, task), results.load_runs(task), get_study_budget(task)
-    )
+@pytest.mark.parametrize("task", long_run_protocol.WORKLOADS)
+def test_long_runs_are_exactly_the_published_ones(task, monkeypatch):
+    published = results.load_runs(task)
+    timings = published.select(stage=Stage.TIMING)
+    monkeypatch.setattr(long_runs, "time_optimizers", lambda *_: timings)
+    names = long_run_protocol.list_optimizers(task)
+
+    def make_runner(workload):
+        return ReplayRunner(published.select(step_count=workload.steps), workload)
+
+    replayed = long_runs.run_task(task, make_runner, names)
     assert len(replayed.frame) == len(published.frame)
-    merged = comparisons.merge_long_history_runs()[task]
-    assert_selection_is_separate_from_evaluation(merged)
-    assert_budgets_are_equal(merged)
+    assert timings.list_optimizers() == names
+    assert_selection_is_separate_from_evaluation(published)
+
+
+def test_recipe_is_the_candidate_with_the_lower_validation_loss():
+    def sum_log_losses(name):
+        all_runs = map(results.load_runs, long_run_protocol.MAIN_TASKS)
+        return sum(runs.compute_selection_cost(name) for runs in all_runs)
+
+    best = min(long_run_protocol.CANDIDATES, key=sum_log_losses)
+    assert best == long_run_protocol.RECIPE
 
 
 @pytest.mark.parametrize("task", convergence_protocol.TARGET_LOSSES)
@@ -92,7 +93,7 @@ def test_convergence_benchmark_requests_exactly_the_published_runs(
 ):
     published = convergence_results.load_results()[task].select(batch_size=batch_size)
     replayed = search.tune_and_evaluate(
-        ReplayRunner(published, task),
+        ReplayRunner(published, WORKLOADS[task]),
         convergence_protocol.list_optimizers(batch_size),
         convergence_protocol.BUDGET,
     )

@@ -12,7 +12,6 @@ import pytest
 
 from benchmarks import h100
 from benchmarks.common import timing
-from benchmarks.common.formatting import format_table
 from benchmarks.common.memory import count_bytes
 from benchmarks.common.paths import RESULTS_DIRECTORY
 from benchmarks.naive import scale_by_naive_fcgd
@@ -71,7 +70,7 @@ def test_quick_cases_cover_every_case_and_optimizer():
 
 
 @pytest.mark.parametrize(
-    "name", ["wide transformer", "transformer, MultiSteps", "8 matrices, vmap of scan"]
+    "name", ["conv net", "transformer, MultiSteps", "8 matrices, vmap of scan"]
 )
 def test_memory_estimate_bounds_compiled_memory(name):
     measurements = results.load_results()[0].cases[name].measurements
@@ -143,7 +142,9 @@ def test_gpu_time_is_the_union_of_stream_events_on_the_busiest_gpu():
 
 
 def test_case_table_reports_gpu_time_beside_wall_time():
-    measurement = results.Measurement([4e-3, 4e-3], None, None, device_seconds=1.4e-3)
+    measurement = results.Measurement(
+        [4e-3, 4e-3], 1.0, results.MemoryUsage(0, 16 * 10**8), 1.4e-3
+    )
     case = results.CaseResult(4 * 10**8, [2.8e12, 2.8e12], {ADAM: measurement})
     (row,) = tables.build_case_table(case)
     assert (row["Wall time (ms)"], row["Wall time ÷ lower bound"]) == ("4", "4.00")
@@ -196,33 +197,50 @@ def test_each_case_is_saved_or_skipped_and_nothing_is_published(tmp_path):
     assert read_published_files() == published_files
 
 
-def test_readme_tables_omit_gpu_cases_that_dispatch_limits():
-    gpu_rows = [x for x in tables.build_headline_table() if "NVIDIA" in x["Device"]]
-    ratios = [float(x["Step time ÷ memory-bandwidth lower bound"]) for x in gpu_rows]
+def test_speedup_table_omits_gpu_cases_that_dispatch_limits():
+    gpu_rows = [
+        x for x in tables.build_naive_speedup_table() if "NVIDIA" in x["Device"]
+    ]
+    ratios = [float(x["Time ÷ lower bound"]) for x in gpu_rows]
     assert 1 <= min(ratios) <= max(ratios) < 1.5
+
+
+@pytest.mark.parametrize("naive_seconds", [(3, 9), (9, 3)])
+def test_speedup_is_over_the_faster_naive_implementation(naive_seconds):
+    optimizers = FCADAM, *configs.NAIVE_BASELINES[FCADAM]
+    measurements = {
+        config: results.Measurement([seconds], 1.0, results.MemoryUsage(0, 1000))
+        for config, seconds in zip(optimizers, (1, *naive_seconds), strict=True)
+    }
+    row, *_ = tables.build_case_table(results.CaseResult(4, [1e9], measurements))
+    assert row["Speedup over naive"] == "3.00"
+    assert row["Wall time ÷ lower bound"] == "n/a"  # The step fits in a cache.
+
+
+def test_bandwidth_probe_uses_the_devices_of_its_case():
+    for device_count, expected in (1, 1), (2, jax.device_count()):
+        probe = measure._build_probe(Case(None, device_count=device_count), 1024)
+        assert len(probe.carry.sharding.device_set) == expected
 
 
 def test_tables_list_each_device_separately(tmp_path, monkeypatch):
     cpu_run = results.load_results()[0]
-    cpu_name = cpu_run.machine["hardware"]
-    cpu_rows = [x for x in tables.build_calls_table() if x["Device"] == cpu_name]
+    cpu_rows = [x for x in tables.build_step_time_table() if "cores" in x["Device"]]
     other_run = results.Run(
-        cpu_run.machine | {"hardware": "Other/80GB"},
-        {"GPT-2": cpu_run.cases["wide transformer"], "LSTM": cpu_run.cases["LSTM"]},
+        cpu_run.machine | {"hardware": "Other/80GB", "fcgd_optax": "9.9"},
+        {"GPT-2": cpu_run.cases["transformer"]},
     )
     assert len({results.save_run(run, tmp_path) for run in (cpu_run, other_run)}) == 2
-    monkeypatch.setattr(results, "load_results", lambda: [other_run, cpu_run])
-    *rows, new_row = tables.build_calls_table()
+    monkeypatch.setattr(results, "load_results", lambda: [cpu_run, other_run])
+    *rows, new_row = tables.build_step_time_table()
     assert rows == cpu_rows
-    assert new_row["Device"] == "Other/80GB"
-    assert "Other/80GB" in format_table(tables.build_variants_table())
+    assert new_row["Device"] == "Other/80GB (version 9.9)"
 
 
 @pytest.mark.parametrize(
     ("arguments", "pattern"),
     [
         ("--publish --quick", "--quick.*not allowed.*--publish"),
-        ("--publish --against HEAD", "--against.*not allowed.*--publish"),
         ("--quick --only GPT", "--only.*GPT.*choose from.*transformer"),
         ("--quick --against nonexistent", "--against.*nonexistent.*git revision"),
         ("--memory 0", "--memory.*0.*gigabytes"),
@@ -254,7 +272,7 @@ def test_h100_pairwise_subset_covers_every_pair_of_options():
             for pair in itertools.combinations(program._asdict().items(), 2)
         }
 
-    subset = list(filter(h100.is_in_pairwise_subset, h100.CHECKED_PROGRAMS))
+    subset = h100.select_pairwise(h100.CHECKED_PROGRAMS)
     assert len(subset) < len(h100.CHECKED_PROGRAMS)
     assert get_pairs(subset) == get_pairs(h100.CHECKED_PROGRAMS)
     assert {program._replace(optimizer=ADAM) for program in subset} <= set(subset)

@@ -1,14 +1,19 @@
 """The study of final loss: its stages, comparisons and transfer rules."""
 
+import re
+
 import jax
 import numpy as np
 import pandas as pd
 import pytest
-from benchmarks.study.transfer_rules import DecayRule, LearningRateRule
 
-from benchmarks.study import comparisons, local_minima, stages, tables, transfer_rules
+from benchmarks.optimizers import Optimizer
+from benchmarks.study import comparisons, local_minima, stages, tables, transfer
 from benchmarks.study.final_loss import SCHEMA
 from benchmarks.study.protocol import BUDGET
+from benchmarks.study.registry import BUILT_IN, Registry
+from benchmarks.study.step_ratio import interpolate_step_ratio
+from benchmarks.tuning import search
 from benchmarks.tuning.comparisons import Comparison
 from benchmarks.tuning.results import Runs, Stage
 from benchmarks.tuning.statistics import Difference
@@ -22,12 +27,12 @@ def test_only_an_improvement_is_confirmed_at_second_size(
     improvement, expected_confirmations
 ):
     best_rates = {"SGD": 1.0, "FCGD": 1.0}
-    runs = stages.run_all_stages(
+    runs = stages.run_task(
+        "co2",
         QuadraticRunner(best_rates, improvement),
         lambda: QuadraticRunner(best_rates),
-        "SGD",
         BUDGET,
-        evaluate_transfer=False,
+        ["SGD", "FCGD"],
     )
     (comparison,) = comparisons.compare_with_bases({"co2": runs})
     assert comparison.get_outcome() == ("better" if improvement > 0 else "worse")
@@ -65,28 +70,72 @@ def test_diverged_optimizers_are_never_equivalent(
 
 
 @pytest.mark.parametrize(
-    ("name", "base_values", "learning_rate_rule"),
+    ("base", "values", "expected"),
     [
         (
-            "FCAdam",
-            {"learning_rate": 0.01, "b1": 0.9, "b2": 0.99, "weight_decay": 0.0},
-            LearningRateRule.DIVIDE_BY_GAIN,
+            "Adam",
+            {"b1": 0.9, "weight_decay": 0.1},
+            {"b1": 0.5635, "learning_rate": 0.01},
         ),
-        (
-            "FCSGD",
-            {"learning_rate": 0.1, "momentum": 0.9},
-            LearningRateRule.PRESERVE_EFFECTIVE_RATE,
-        ),
+        # The step on a constant gradient stays 0.01 / (1 - 0.9).
+        ("Momentum", {"momentum": 0.9}, {"momentum": 0.5635, "learning_rate": 0.04365}),
     ],
 )
-def test_adjust_hyperparameters_is_the_rule_that_the_pilot_selected(
-    name, base_values, learning_rate_rule
+def test_transfer_control_converts_only_the_momentum(base, values, expected):
+    actual = transfer.make_hyperparameters(
+        transfer.Treatment.CONTROL, base, values | {"learning_rate": 0.01}, alpha=0.5
+    )
+    assert actual == pytest.approx(values | expected, 1e-3)
+
+
+def test_report_lists_what_each_optimizer_searched():
+    fixed = Optimizer(None, {}, base="SGD")
+    registry = BUILT_IN.merge(Registry({}, {"Fixed": fixed}))
+    runner = QuadraticRunner({"Fixed": 1.0, "FCGD": 1.0, "SGD": 1.0})
+    runner.optimizers = registry.optimizers
+    runs = search.tune_and_evaluate(runner, ["Fixed", "FCGD"], BUDGET)
+    rows = tables.build_hyperparameter_table({"co2": runs}, registry)
+    searched = [re.findall(r"(\w+)=", list(row.values())[-1]) for row in rows]
+    assert searched == [["learning_rate"], ["learning_rate", "alpha"]]
+
+
+def test_rerun_replaces_only_the_selected_optimizer():
+    def run_task(improvement, names, published=None):
+        runner = QuadraticRunner({"SGD": 1.0, "FCGD": 1.0}, improvement)
+        return stages.run_task("co2", runner, lambda: runner, BUDGET, names, published)
+
+    published = run_task(0.1, ["SGD", "FCGD"])
+    actual, expected = (
+        run_task(0.3, ["FCGD"], published),
+        run_task(0.3, ["SGD", "FCGD"]),
+    )
+    for name in ("SGD", "FCGD"):
+        frames = (
+            x.select(optimizer=name).frame.reset_index(drop=True)
+            for x in (actual, expected)
+        )
+        pd.testing.assert_frame_equal(*frames)
+
+
+@pytest.mark.parametrize(
+    ("true_ratio", "error", "expected"),
+    [
+        (1.5, 0, (1.5, 1.5, 1.5)),
+        (1.5, 0.1, (1.5, 1.5 * np.exp(-0.392), 1.5 * np.exp(0.392))),
+        (2.5, 0.1, (2.5, 2.5 * np.exp(-0.392), np.inf)),
+        (4, 0, (np.inf, np.inf, np.inf)),
+        (0.4, 0.1, (0, 0, 0.4 * np.exp(0.392))),
+        (0.3, 0, (0, 0, 0)),
+    ],
+)
+def test_step_ratio_inverts_a_power_law_without_extrapolating(
+    true_ratio, error, expected
 ):
-    rule = transfer_rules.select_rule(name)
-    assert rule == (DecayRule.DIVIDE_BY_GAIN, learning_rate_rule)
-    expected = transfer_rules.apply_rule(rule, name, base_values, 0.3)
-    actual = transfer_rules.apply_library_rule(name, base_values, 0.3)
-    assert actual == pytest.approx(expected)
+    ratios = [0.5, 1, 2, 3]  # Adam's loss is proportional to ratio ** -0.5.
+    differences = [Difference(np.log(x / true_ratio) / 2, error, 10**6) for x in ratios]
+    assert interpolate_step_ratio(ratios, differences, 1) == pytest.approx(
+        expected, 1e-3
+    )
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,8 @@ def test_optimizers_with_same_base_get_equal_ranges_and_trials():
 def test_added_optimizer_gets_existing_range_without_expansion():
     runner = QuadraticRunner({"SGD": 1.0, "FCGD": 1000.0})
     existing = search.tune_and_evaluate(runner, ["SGD"], BUDGET)
-    added = search.add_optimizers(runner, ["FCGD"], existing, BUDGET)
+    added = search.replace_optimizers(runner, ["FCGD"], existing, BUDGET)
+    added = added.select(optimizer="FCGD")
     assert len(added.frame) == len(existing.exclude("stage", [Stage.SWEEP]).frame)
     assert 5 < added.frame.learning_rate.max() <= search.SEARCH_RANGE_FACTOR
 

@@ -8,6 +8,7 @@ values  Enough to cover every parameter value, for a rerun on another version of
 
 import itertools
 
+from benchmarks.common.pairwise import cover_combinations
 from tests.support.variants import EXACT, FLOAT8
 
 
@@ -20,10 +21,13 @@ def select_cases(items, combinations):
     for _, group in itertools.groupby(items, lambda item: item.nodeid.split("[")[0]):
         cases = list(group)
         markers = {marker.name for marker in cases[0].iter_markers()}
-        if combinations == "values" and "version_sensitive" not in markers:
-            cases = cover_combinations(cases, size=1)
+        values = {case: get_parameter_values(case) for case in cases}
+        if len(values[cases[0]]) < 2:
+            pass  # Without a second parameter, there are no combinations to omit.
+        elif combinations == "values" and "version_sensitive" not in markers:
+            cases = cover_combinations(values, size=1)
         elif "pairwise" in markers:
-            cases = cover_combinations(cases, size=2)
+            cases = cover_combinations(values, size=2)
         selected += cases
     return selected
 
@@ -38,22 +42,6 @@ def is_redundant_cuda_case(item):
     # The EMAs differ between platforms only by a barrier, and only CPUs sum in chunks
     # or treat bfloat16 separately.
     return params.get("variant", EXACT) not in (EXACT, FLOAT8)
-
-
-def cover_combinations(cases, size):
-    """Greedily selects cases until every `size` parameter values occur together."""
-    if len(get_parameter_values(cases[0])) <= size:
-        return cases
-    covered_by = {
-        case: set(itertools.combinations(get_parameter_values(case), size))
-        for case in cases
-    }
-    uncovered, selected = set().union(*covered_by.values()), set()
-    while uncovered:
-        best = max(cases, key=lambda case: len(covered_by[case] & uncovered))
-        selected.add(best)
-        uncovered -= covered_by[best]
-    return [case for case in cases if case in selected]
 
 
 def get_parameter_values(case):

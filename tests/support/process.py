@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def run_python(*args):
+def run_python(*args: object) -> str:
     """Runs Python with `args`, asserts that it succeeds, and returns its stdout."""
     command = [sys.executable, *map(str, args)]
     result = subprocess.run(
