@@ -4,12 +4,16 @@ Every target has zero mean and unit variance, so a loss is the fraction of the v
 that a model does not explain.
 """
 
+from pathlib import Path
+
+import matplotlib
 import numpy as np
-from matplotlib import cbook, image
+from matplotlib import image
 from scipy.spatial.transform import Rotation
 
 from benchmarks.data import Data, split_in_order
 
+SAMPLE_DIRECTORY = Path(matplotlib.get_data_path(), "sample_data")
 FEATURE_COUNT = 32
 POINT_COUNT = 40_000
 
@@ -49,14 +53,13 @@ def make_field_data(pixels: np.ndarray) -> Data:
 
 def load_elevation() -> np.ndarray:
     """The Jacksboro fault in Tennessee, 344 by 403 points, which Matplotlib ships."""
-    with cbook.get_sample_data("jacksboro_fault_dem.npz") as arrays:
+    with np.load(SAMPLE_DIRECTORY / "jacksboro_fault_dem.npz") as arrays:
         return arrays["elevation"]
 
 
 def load_photograph() -> np.ndarray:
     """The US Navy's portrait of Grace Hopper in Matplotlib, at every second pixel."""
-    with cbook.get_sample_data("grace_hopper.jpg") as file:
-        return image.imread(file)[::2, ::2]
+    return image.imread(SAMPLE_DIRECTORY / "grace_hopper.jpg")[::2, ::2]
 
 
 def make_distance_data() -> Data:

@@ -109,7 +109,8 @@ def _check_model(field: str, workload: Workload, data: Data) -> None:
         variables = jax.jit(functools.partial(training.init_model, workload))(data, 0)
         network = training.make_evaluation_network(workload, variables)
         outputs = jax.eval_shape(network, data.train.x[:1])
-    if workload.loss is models.compute_supervised_loss and getattr(outputs, "ndim", 0):
+    has_class_axis = isinstance(outputs, jax.ShapeDtypeStruct) and outputs.ndim > 1
+    if workload.loss is models.compute_supervised_loss and has_class_axis:
         _check_labels(f"{field}.dataset", data, class_count=outputs.shape[-1])
     compute_loss = jax.jit(
         functools.partial(training.compute_evaluation_loss, workload)
