@@ -126,7 +126,7 @@ def notebooks(session: nox.Session) -> None:
 @nox.session
 @nox.parametrize("source", ["wheel", "git"])
 def install(session: nox.Session, source: str) -> None:
-    """Runs the README's first example with only the library installed."""
+    """Runs the README's training example with only the library installed."""
     session.chdir(session.create_tmp())
     if source == "wheel":
         session.run("uv", "build", "--quiet", "--wheel", "--out-dir=.", ROOT)
@@ -139,5 +139,5 @@ assert fcgd_optax.__version__ == importlib.metadata.version("fcgd-optax")
 assert loss < 1e-6 and (importlib.resources.files("fcgd_optax") / "py.typed").is_file()
 """
     session.run(
-        "python", "-c", examples.read_code_blocks(ROOT / "README.md")[0] + checks
+        "python", "-c", examples.read_code_blocks(ROOT / "README.md")[1] + checks
     )

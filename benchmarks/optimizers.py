@@ -227,10 +227,10 @@ OPTIMIZERS: Mapping[str, Optimizer] = {
         label="Muon, hidden layers only",
     ),
     "FCAdam falling alpha": _specify_long_run_candidate(
-        _make_falling_alpha_fcadam, "1,000 lags before Adam"
+        _make_falling_alpha_fcadam, "FCAdam, 1,000 lags, falling alpha"
     ),
     "History after Adam": _specify_long_run_candidate(
-        _make_history_after_adam, "1,000 lags after Adam"
+        _make_history_after_adam, "Recipe (1,000 lags after Adam)"
     ),
     # The library's optimizers, with each variant of the gradient history.
     "FCGD": _specify_fcgd(),

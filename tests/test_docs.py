@@ -67,7 +67,7 @@ def test_relative_links_resolve(page):
 
 
 def test_readme_example_converges():
-    namespace = run_code(read_code_blocks(ROOT / "README.md")[0])
+    namespace = run_code(read_code_blocks(ROOT / "README.md")[1])
     assert namespace["loss"] < 1e-6
     assert namespace["params"].tolist() == pytest.approx([1, -2, 3], abs=1e-3)
 

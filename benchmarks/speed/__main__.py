@@ -87,7 +87,7 @@ def main(argv: list[str] | None = None) -> None:
     with start_worker(max_task_count=1) as pool:
         machine = pool.submit(timing.describe_machine).result()
     environment = RETAINING_ALLOCATOR if timing.is_cpu(machine["hardware"]) else {}
-    # Each full case gets a new process, because the allocator retains freed memory.
+    # Each full measurement gets a new process, because the allocator retains memory.
     with (
         mock.patch.dict(os.environ, environment),
         start_worker(max_task_count=None if args.quick else 1) as pool,
@@ -99,11 +99,14 @@ def main(argv: list[str] | None = None) -> None:
         progress = tqdm(args.only or build_cases(args.quick), unit="case")
         for name in progress:
             progress.set_description(name)
-            future = pool.submit(
-                run_case, name, args.quick, args.baseline_revision, args.memory_limit_gb
-            )
             try:
-                new_cases[name] = future.result()
+                new_cases[name] = run_case(
+                    name,
+                    args.quick,
+                    args.baseline_revision,
+                    args.memory_limit_gb,
+                    call_in_worker=lambda *call: pool.submit(*call).result(),
+                )
             except CaseSkippedError as reason:
                 progress.write(f"\nSkipped {name}: {reason}")
                 continue

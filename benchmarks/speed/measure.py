@@ -1,5 +1,8 @@
 """Measurement of the optimizers in one case."""
 
+import operator
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,7 +62,8 @@ def estimate_required_bytes(case: Case) -> int:
 def get_available_bytes() -> int | None:
     """Returns the memory that JAX may allocate, or `None` if the device omits it."""
     if jax.default_backend() == "cpu":
-        return psutil.virtual_memory().available
+        # With `RETAINING_ALLOCATOR`, fragmentation takes up to half as much again.
+        return int(psutil.virtual_memory().available / 1.5)
     return (jax.devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
@@ -68,37 +72,32 @@ def run_case(
     quick: bool = False,
     baseline_revision: str | None = None,
     memory_limit_gb: float | None = None,
+    call_in_worker: Callable[..., CaseResult] = operator.call,
 ) -> CaseResult:
     """Measures the case `name`, and its optimizers at `baseline_revision` if given.
+
+    `call_in_worker` runs each measurement. A sequential case has one per optimizer, and
+    omits the optimizers that do not fit.
 
     Raises:
         CaseSkippedError: If the machine has too few devices or too little memory.
     """
     case = build_cases(quick)[name]
+    optimizers = case.optimizers
     if baseline_revision:
-        baselines = [
+        optimizers += tuple(
             config._replace(revision=baseline_revision)
             for config in case.optimizers
             if config in REVISION_OPTIMIZERS
-        ]
-        case = case._replace(optimizers=(*case.optimizers, *baselines))
-    if case.device_count > jax.device_count():
-        raise CaseSkippedError(f"it requires {case.device_count} devices.")
-    limit_bytes = 1e9 * memory_limit_gb if memory_limit_gb else get_available_bytes()
-    if case.is_sequential:
-        return _measure_sequentially(case, quick, limit_bytes)
-    return _measure_within_limit(case, quick, limit_bytes)
+        )
+    arguments = measure_optimizers, name, quick, memory_limit_gb
+    if not case.is_sequential:
+        return call_in_worker(*arguments, optimizers)
 
-
-def _measure_sequentially(
-    case: Case, quick: bool, limit_bytes: float | None
-) -> CaseResult:
-    """Measures one optimizer at a time, and omits those that do not fit."""
     results = []
-    for config in case.optimizers:
-        single_case = case._replace(optimizers=(config,))
+    for config in optimizers:
         try:
-            results.append(_measure_within_limit(single_case, quick, limit_bytes))
+            results.append(call_in_worker(*arguments, (config,)))
         except CaseSkippedError as reason:
             if not results:  # The first optimizer is the baseline of the others.
                 raise
@@ -111,9 +110,17 @@ def _measure_sequentially(
     )
 
 
-def _measure_within_limit(
-    case: Case, quick: bool, limit_bytes: float | None
+def measure_optimizers(
+    name: str,
+    quick: bool,
+    memory_limit_gb: float | None,
+    optimizers: tuple[configs.OptimizerConfig, ...],
 ) -> CaseResult:
+    """Measures `optimizers` together in the case `name`, if the machine allows it."""
+    case = build_cases(quick)[name]._replace(optimizers=optimizers)
+    if case.device_count > jax.device_count():
+        raise CaseSkippedError(f"it requires {case.device_count} devices.")
+    limit_bytes = 1e9 * memory_limit_gb if memory_limit_gb else get_available_bytes()
     required_bytes = estimate_required_bytes(case)
     if limit_bytes is not None and required_bytes > limit_bytes:
         raise CaseSkippedError(

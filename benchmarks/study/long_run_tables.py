@@ -51,7 +51,8 @@ def _list_compared_optimizers(runs: Runs) -> dict[str, str]:
     """Returns each optimizer's name by its label, with only the better form of Muon."""
     names = [x for x in runs.list_optimizers() if x not in protocol.MUON_FORMS]
     muon = min(protocol.MUON_FORMS, key=runs.compute_selection_cost)
-    return {get_label(name): name for name in names} | {"Muon": muon}
+    labels = {name: get_label(name) for name in names} | {"FCAdam": "FCAdam, 10 lags"}
+    return {label: name for name, label in labels.items()} | {"Muon": muon}
 
 
 def build_recipe_table(tasks: tuple[str, ...]) -> Rows:
@@ -77,7 +78,7 @@ def build_optimizer_table() -> Rows:
                 task, compute_step_ratio(task, runs, name).estimate
             )
             row = rows.setdefault(label, {"Optimizer": label})
-            row[f"Step ratio: {protocol.WORKLOADS[task].title}"] = ratio
+            row[f"{protocol.WORKLOADS[task].title}: step ratio"] = ratio
             costs.setdefault(label, []).append(
                 (
                     _compute_time_ratio(task, runs, name),

@@ -5,34 +5,43 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks import report, train
+from benchmarks import report
 from benchmarks.common import plotting
 from benchmarks.convergence import __main__ as convergence
 from benchmarks.study import __main__ as study
+from benchmarks.train import __main__ as train
+from benchmarks.train import elevation, forecast
 
 
 @pytest.mark.integration
-def test_train_command_compares_six_optimizers(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(train, "SEEDS", train.SEEDS[:3])
-    monkeypatch.setattr(train, "TARGET_LOSS", 0.7)
-    monkeypatch.setattr(train, "PLOTTED_STEP_COUNT", 20)
-    monkeypatch.setattr(train, "WORKLOAD", train.WORKLOAD._replace(steps=80))
+def test_train_command_runs_both_comparisons(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(forecast, "SEEDS", forecast.SEEDS[:3])
+    monkeypatch.setattr(forecast, "TARGET_LOSS", 0.7)
+    monkeypatch.setattr(forecast, "PLOTTED_STEP_COUNT", 20)
+    monkeypatch.setattr(forecast, "WORKLOAD", forecast.WORKLOAD._replace(steps=80))
+    monkeypatch.setattr(elevation, "SEEDS", elevation.SEEDS[:2])
     train.main(["--plot", str(tmp_path / "curves")])
     lines = capsys.readouterr().out.splitlines()
-    _, _, *rows = (line.split("|")[1:-1] for line in lines if line.startswith("|"))
+    rows = [line.split("|")[1:-1] for line in lines if re.match(r"\|.*=", line)]
+    (adam_loss, recipe_loss, long_adam_loss), rows = (
+        (float(x[-1]) for x in rows[:3]),
+        rows[3:],
+    )
+    assert max(recipe_loss, long_adam_loss) < adam_loss < 0.04
     assert [int(row[-1]) for row in rows] == [0, 44, 4, 48, 8, 52]
     for name, hyperparameters, median, minimum, maximum, _ in rows:
         assert "learning_rate" in hyperparameters
         assert 0 < int(minimum) < int(median) < int(maximum.split()[-1]), name
-    assert lines[-1].endswith("curves.png")
-    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+    for name in ("curves.png", "curves-elevation.png"):
+        assert f"Saved {tmp_path / name}" in lines
+        assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
 
 
 def test_train_plot_contains_every_curve(monkeypatch):
     figures = []
     monkeypatch.setattr(plotting, "save_figure", lambda x, path: figures.append(x))
     losses = np.geomspace([2, 1], [0.5, 0.01], 51).T
-    train.plot_losses([train.Result("SGD", {}, losses)] * 6, None)
+    forecast.plot_losses([forecast.Result("SGD", {}, losses)] * 6, None)
     for ax in figures[0].axes:
         low, high = ax.get_ylim()
         assert low < 0.01 < 2 < high

@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 from scipy import special
 
-from benchmarks import baselines
+from benchmarks import baselines, training
 from benchmarks.models import MLP, Transformer
 from benchmarks.optimizers import OPTIMIZERS
+from benchmarks.study import long_run_protocol
 from benchmarks.tuning import sampling
 from fcgd_optax import fcadamw
 from tests.support.arrays import sample_normal
 from tests.support.assertions import assert_close
+from tests.support.examples import SETUP_CODE, read_example
 from tests.support.runners import run_with_scan
 from tests.support.variants import EMA
 
@@ -126,3 +128,21 @@ def test_muon_updates_boxed_and_renamed_matrices():
 def test_hidden_muon_leaves_the_input_and_output_layers_to_adam():
     params = jax.eval_shape(MLP((3, 3, 3)).init, jax.random.key(0), np.zeros((1, 3)))
     assert find_muon_leaves("Muon hidden", params)[1::2] == [False, True, False]
+
+
+def test_documented_recipe_is_the_benchmarked_one():
+    namespace = {}
+    exec(SETUP_CODE + read_example("tuning.md", "Long regression runs"), namespace)
+    workload = long_run_protocol.WORKLOADS["elevation"]
+    assert namespace["step_count"] == workload.steps
+    scheduled = training.make_schedule(workload, {"learning_rate": 0.002})
+    tx = OPTIMIZERS[long_run_protocol.RECIPE].make(
+        0, step_count=workload.steps, **scheduled
+    )
+    grads = sample_normal(workload.steps, 3)
+    # Optax's warmup starts at 0 and delays the decay, so the schedules differ slightly.
+    assert_close(
+        run_with_scan(namespace["optimizer"], grads)[0],
+        run_with_scan(tx, grads)[0],
+        0.02,
+    )

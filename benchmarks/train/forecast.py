@@ -11,7 +11,7 @@ import numpy as np
 from tqdm.contrib.concurrent import thread_map
 
 from benchmarks import training
-from benchmarks.common import cli, plotting
+from benchmarks.common import plotting
 from benchmarks.common.formatting import Row, format_hyperparameters, format_table
 from benchmarks.convergence import protocol
 from benchmarks.convergence.results import load_results
@@ -125,18 +125,8 @@ def plot_losses(results: list[Result], path: Path) -> None:
     plotting.save_figure(figure, path)
 
 
-def main(argv: list[str] | None = None) -> None:
+def run_comparison(figure_path: Path) -> None:
     """Prints the steps to the target loss, and saves the loss curves."""
-    parser = cli.make_parser("train", __doc__)
-    parser.add_argument(
-        "--plot",
-        dest="figure_path",
-        type=plotting.parse_figure_path,
-        default="outputs/train.png",
-        metavar="FILE",
-        help="file for the loss curves; default: %(default)s",
-    )
-    args = parser.parse_args(argv)
     data = jax.device_put(WORKLOAD.load_data())
     tuned = load_results()[TASK].select(batch_size=WORKLOAD.batch_size)
     # XLA cannot use several cores for so small a model, so optimizers run in parallel.
@@ -144,17 +134,13 @@ def main(argv: list[str] | None = None) -> None:
         functools.partial(train_on_seeds, data, tuned),
         select_optimizers(tuned),
         max_workers=os.cpu_count(),
-        desc="Training",
+        desc="Forecasting CO2",
         unit="optimizer",
     )
     print(
-        f"Steps to a training loss of {TARGET_LOSS}, "
-        f"at batch size {WORKLOAD.batch_size}, over {len(SEEDS)} seeds:"
+        f"\nThe paper's optimizers on a short run. Steps to a training loss of "
+        f"{TARGET_LOSS} on CO2, at batch size {WORKLOAD.batch_size}, over "
+        f"{len(SEEDS)} seeds:"
     )
     print(format_table(summarize_result(data, result) for result in results))
-    print("All had the same tuning budget. docs/results.md has confidence intervals.")
-    plot_losses(results, args.figure_path)
-
-
-if __name__ == "__main__":
-    main()
+    plot_losses(results, figure_path)

@@ -1,0 +1,1 @@
+"""Two short training comparisons, with the hyperparameters of the published runs."""
