@@ -133,7 +133,7 @@ def run_comparison(figure_path: Path) -> None:
         unit="optimizer",
     )
     print(
-        f"\nThe recipe for long runs. Test loss on an elevation map, over {len(SEEDS)} seeds:"
+        f"\nThe recipe. Test loss on an elevation map, over {len(SEEDS)} seeds:"
     )
     rows: list[Row] = [
         {

@@ -27,7 +27,7 @@ def generate_scripts() -> Iterator[tuple[str, str]]:
     """Yields each example's name, and its code after any shared setup that it needs."""
     for page in PAGES:
         for index, code in enumerate(read_code_blocks(page)):
-            is_self_contained = re.search("(import|from) fcgd_optax", code)
+            is_self_contained = re.search("(import|from) (fcgd_optax|benchmarks)", code)
             yield (
                 f"{page.stem}_{index}",
                 code if is_self_contained else SETUP_CODE + code,
