@@ -16,7 +16,7 @@ from benchmarks.speed.cases import NAIVE_OPTIMIZERS, Case, build_cases
 from benchmarks.speed.results import CaseResult, Measurement
 from benchmarks.speed.step_builders import StepRunner
 
-ROUND_COUNT = 7
+ROUND_COUNT, MAX_WARMUP_ROUND_COUNT = 7, 20
 # The bandwidth probe reads and writes, in place, an array far larger than any cache.
 PROBE_BYTES = 2**29
 # By default, glibc unmaps each large buffer when it is freed, so a step that allocates
@@ -143,6 +143,8 @@ def _measure_interleaved(case: Case, quick: bool) -> CaseResult:
             jax.clear_caches()  # A compile time must not benefit from earlier traces.
         runners.append(case.build_step(config, case.problem))
     probe = _build_probe(case, element_count=1024 if quick else PROBE_BYTES // 4)
+    if not quick:
+        _wait_until_heap_is_stable(runners)
     *wall_seconds, probe_seconds = timing.time_interleaved(
         [*runners, probe], round_count=1 if quick else ROUND_COUNT
     )
@@ -153,6 +155,16 @@ def _measure_interleaved(case: Case, quick: bool) -> CaseResult:
         [round_significant(probe_traffic_bytes / seconds) for seconds in probe_seconds],
         dict(zip(case.optimizers, measurements, strict=True)),
     )
+
+
+def _wait_until_heap_is_stable(runners: list[StepRunner]) -> None:
+    """Runs untimed rounds until the process stops growing, which causes page faults."""
+    process = psutil.Process()
+    for _ in range(MAX_WARMUP_ROUND_COUNT):
+        previous_bytes = process.memory_info().rss
+        timing.time_interleaved(runners, round_count=1)
+        if process.memory_info().rss < 1.001 * previous_bytes:
+            return
 
 
 def _build_probe(case: Case, element_count: int) -> StepRunner:

@@ -132,9 +132,7 @@ def run_comparison(figure_path: Path) -> None:
         desc="Fitting the elevation map",
         unit="optimizer",
     )
-    print(
-        f"\nThe recipe. Test loss on an elevation map, over {len(SEEDS)} seeds:"
-    )
+    print(f"\nThe recipe. Test loss on an elevation map, over {len(SEEDS)} seeds:")
     rows: list[Row] = [
         {
             "Optimizer": result.label,
