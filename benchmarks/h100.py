@@ -26,6 +26,7 @@ from tqdm import tqdm
 
 from benchmarks.common import cli, timing
 from benchmarks.common.formatting import Rows, format_table, round_significant
+from benchmarks.common.memory import count_bytes
 from benchmarks.common.pairwise import cover_combinations
 from benchmarks.common.paths import RESULTS_DIRECTORY
 from benchmarks.speed import configs
@@ -196,7 +197,7 @@ def compile_program(program: Program, layer_count: int) -> ProgramStatistics:
     hlo, memory = compiled.as_text() or "", get_memory_usage(compiled)
     computations = hlo.split("\n\n")
     buffer_length = (program.optimizer.memory_size or 10) + 1
-    param_count = optax.tree.size(params)
+    param_count = count_bytes(params) / jnp.dtype(program.param_dtype).itemsize
     return ProgramStatistics(
         kernel_count=hlo.count(" fusion("),
         branch_count=hlo.count(" conditional("),

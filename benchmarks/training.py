@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from benchmarks.common.memory import count_state_bytes
+from benchmarks.common.memory import count_bytes, count_state_bytes
 from benchmarks.data import Data, Split
 from benchmarks.model_interface import PyTree, Variables
 from benchmarks.models import Network
@@ -155,11 +155,11 @@ def measure_state_size(
     inputs: jax.ShapeDtypeStruct,
     hyperparameters: Hyperparameters,
 ) -> float:
-    """Returns the optimizer's state size, in bytes per parameter of the model."""
+    """Returns the optimizer's state size, in bytes per float32 parameter."""
     params, _ = jax.eval_shape(workload.get_model().init, jax.random.key(0), inputs)
     scheduled = make_schedule(workload, hyperparameters)
     tx = _make_transformation(workload, optimizer, scheduled, seed=0)
-    return count_state_bytes(tx, params) / optax.tree.size(params)
+    return 4 * count_state_bytes(tx, params) / count_bytes(params)
 
 
 def _derive_keys(seed: ArrayLike) -> jax.Array:

@@ -63,7 +63,7 @@ def test_relative_links_resolve(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8").lower())
-            assert anchor in [heading.replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub("[?,]", "", x).replace(" ", "-") for x in headings]
 
 
 def test_readme_example_converges():

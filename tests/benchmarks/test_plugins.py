@@ -134,7 +134,7 @@ def test_invalid_plugin_is_rejected_before_training(
         ("--trials 1", "--trials must be at least 2; got 1"),
         ("--baseline fcadam", "--baseline must.*'FCAdam'.*got 'fcadam'"),
         ("--optimizers Other", "--optimizers must.*'Adaptive'.*got 'Other'"),
-        ("--tasks pilot", "--tasks must.*'diabetes'.*got 'pilot'"),
+        ("--tasks other", "--tasks must.*'diabetes'.*got 'other'"),
         ("--optimizers Adam", "itself.*--baseline"),
     ],
 )

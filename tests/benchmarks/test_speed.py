@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks import h100
 from benchmarks.common import timing
-from benchmarks.common.memory import count_bytes
+from benchmarks.common.memory import count_bytes, count_state_bytes
 from benchmarks.common.paths import RESULTS_DIRECTORY
 from benchmarks.naive import scale_by_naive_fcgd
 from benchmarks.speed import __main__ as speed
@@ -74,10 +74,17 @@ def test_quick_cases_cover_every_case_and_optimizer():
 )
 def test_memory_estimate_bounds_compiled_memory(name):
     measurements = results.load_results()[0].cases[name].measurements
-    usages = [measurement.memory for measurement in measurements.values()]
-    live_bytes = sum(usage.peak_bytes - usage.temporary_bytes for usage in usages)
-    live_bytes += max(usage.temporary_bytes for usage in usages) + measure.PROBE_BYTES
-    estimate = measure.estimate_required_bytes(build_cases(quick=False)[name])
+    case = build_cases(quick=False)[name]
+    live_bytes, transient_bytes = measure.PROBE_BYTES, []
+    for config, measurement in measurements.items():
+        # Without donation, the outputs duplicate the inputs only while that step runs.
+        params = case.problem.shapes
+        carry_bytes = count_bytes(params) + count_state_bytes(config.make(), params)
+        output_bytes = 0 if config.is_donated else case.state_count * carry_bytes
+        transient_bytes.append(measurement.memory.temporary_bytes + output_bytes)
+        live_bytes += measurement.memory.peak_bytes - transient_bytes[-1]
+    live_bytes += max(transient_bytes)
+    estimate = measure.estimate_required_bytes(case)
     assert live_bytes < estimate < 2 * live_bytes
 
 
