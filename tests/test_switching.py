@@ -205,6 +205,13 @@ def test_switch_allocates_only_the_new_history(variant):
         == 0
     )
 
+
+@parametrize_variants(EXACT, FLOAT8)
+def test_jitted_switch_to_an_exact_history_allocates_no_second_moments(variant):
+    """`like` cannot be abstract in this case, so the manual advises `jax.jit`."""
+    param, tx = jnp.ones((64, 64)), variant.make_adam(0.1)
+    state, like = optax.adam(0.1).init(param), jax.eval_shape(tx.init, param)
+
     def add_history(state, param):
         return convert_state(state, like=tx.init(param))
 

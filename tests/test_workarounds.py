@@ -87,10 +87,11 @@ class Workaround(NamedTuple):
     batch_size: int | None = None
     is_required: bool = True
     module: object = _xla_cpu
+    use_scan: bool = False
 
     def is_within_limit(self):
         actual = measure_temporary_bytes(
-            self.tx, self.params, batch_size=self.batch_size
+            self.tx, self.params, self.use_scan, self.batch_size
         )
         return actual <= self.limit * count_bytes(self.params)
 
@@ -139,9 +140,10 @@ WORKAROUNDS = [
     Workaround(
         "should_sum_new_averages",
         lambda *_: False,
-        fcadam(0.1, history="ema", memory_size=1000),
+        fcgd(0.1, history="ema", memory_size=1000),
         0.01,
         module=_xla_ema,
+        use_scan=True,
     ),
 ]
 parametrize_workarounds = pytest.mark.parametrize(
