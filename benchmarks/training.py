@@ -132,6 +132,19 @@ def make_schedule(
     return others | {"learning_rate": get_learning_rate}
 
 
+def init_scheduled_training(
+    workload: Workload,
+    optimizer: Optimizer,
+    data: Data,
+    hyperparameters: Hyperparameters,
+    seed: ArrayLike,
+) -> tuple[TrainingState, TrainingStep]:
+    """Calls `init_training` with a new model, and with `make_schedule`'s schedule."""
+    scheduled = make_schedule(workload, hyperparameters)
+    variables = init_model(workload, data, seed)
+    return init_training(workload, optimizer, data, scheduled, seed, variables)
+
+
 def train_with_cosine_decay(
     workload: Workload,
     optimizer: Optimizer,
@@ -140,10 +153,8 @@ def train_with_cosine_decay(
     seed: ArrayLike,
 ) -> tuple[Variables, Variables]:
     """Returns the initial and the final variables."""
-    scheduled = make_schedule(workload, hyperparameters)
-    variables = init_model(workload, data, seed)
-    initial, run_step = init_training(
-        workload, optimizer, data, scheduled, seed, variables
+    initial, run_step = init_scheduled_training(
+        workload, optimizer, data, hyperparameters, seed
     )
     final, _ = jax.lax.scan(run_step, initial, jnp.arange(workload.steps))
     return initial.variables, final.variables

@@ -8,8 +8,10 @@ def cover_combinations[Case: Hashable](
     values_by_case: Mapping[Case, Sequence[Hashable]], size: int
 ) -> list[Case]:
     """Greedily selects cases until every `size` of their values occur together."""
+    if all(len(values) <= size for values in values_by_case.values()):
+        return list(values_by_case)
     covered_by = {
-        case: set(itertools.combinations(enumerate(values), min(size, len(values))))
+        case: set(itertools.combinations(enumerate(values), size))
         for case, values in values_by_case.items()
     }
     uncovered, selected = set().union(*covered_by.values()), set()

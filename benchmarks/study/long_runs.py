@@ -94,9 +94,7 @@ def time_optimizers(workload: Workload, data: Data, tuned: Runs) -> Runs:
 def _run_timed_steps(
     workload: Workload, name: str, data: Data, hyperparameters: Hyperparameters
 ) -> training.TrainingState:
-    scheduled = training.make_schedule(workload, hyperparameters)
-    variables = training.init_model(workload, data, seed=0)
-    state, run_step = training.init_training(
-        workload, OPTIMIZERS[name], data, scheduled, 0, variables
+    state, run_step = training.init_scheduled_training(
+        workload, OPTIMIZERS[name], data, hyperparameters, seed=0
     )
     return jax.lax.scan(run_step, state, jnp.arange(protocol.TIMED_STEP_COUNT))[0]

@@ -60,10 +60,8 @@ def train_with_evaluations(
     seed: int,
 ) -> tuple[Variables, jax.Array]:
     """Returns the final variables, and the test loss at equal intervals."""
-    scheduled = training.make_schedule(workload, hyperparameters)
-    variables = training.init_model(workload, data, seed)
-    state, run_step = training.init_training(
-        workload, OPTIMIZERS[name], data, scheduled, seed, variables
+    state, run_step = training.init_scheduled_training(
+        workload, OPTIMIZERS[name], data, hyperparameters, seed
     )
 
     def run_interval(

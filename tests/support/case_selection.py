@@ -22,9 +22,7 @@ def select_cases(items, combinations):
         cases = list(group)
         markers = {marker.name for marker in cases[0].iter_markers()}
         values = {case: get_parameter_values(case) for case in cases}
-        if len(values[cases[0]]) < 2:
-            pass  # Without a second parameter, there are no combinations to omit.
-        elif combinations == "values" and "version_sensitive" not in markers:
+        if combinations == "values" and "version_sensitive" not in markers:
             cases = cover_combinations(values, size=1)
         elif "pairwise" in markers:
             cases = cover_combinations(values, size=2)
